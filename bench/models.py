@@ -25,14 +25,14 @@ def lenet(classes: int = 10, width: int = 6) -> nn.Module:
 
 
 def vgg11(classes: int = 10, width: int = 64) -> nn.Module:
-    """VGG11 with BatchNorm and one linear layer, for 3x32x32 images."""
+    """VGG11 with BatchNorm and one linear layer, for 3x32x32 images or smaller."""
     layers: list[nn.Module] = []
     channels = 3
     for stage in ([1], [2], [4, 4], [8, 8], [8, 8]):
         for factor in stage:
             layers += [*_conv_norm(channels, factor * width, 3), nn.ReLU()]
             channels = factor * width
-        layers.append(nn.MaxPool2d(2))
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels, classes))
 
 

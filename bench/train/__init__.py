@@ -1,0 +1,1 @@
+"""Training experiments. Run `python -m bench.train --help`."""

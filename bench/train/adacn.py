@@ -1,0 +1,101 @@
+"""AdaCN's experiments: against its paper, against other optimizers, and over its own options."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from . import report
+from .loop import Result, Run
+from .store import Store
+from .tasks import Task
+from .tuning import search
+
+# Tables 2 to 5 of the paper.
+PUBLISHED = {
+    "lenet": 98.9,
+    "vgg11-cifar10": 91.34,
+    "resnet34-cifar10": 95.15,
+    "densenet121-cifar10": 95.52,
+    "vgg11-cifar100": 65.51,
+    "resnet34-cifar100": 77.11,
+    "densenet121-cifar100": 79.50,
+    "lstm1": 83.40,
+    "lstm2": 68.17,
+    "lstm3": 63.26,
+}
+CONTESTANTS = ("sgd", "adamw", "adabound", "apollo", "adacn-paper", "adacn")
+SCOPES = ("global", "tensor", "row")
+EPSILONS = ("1e-8", "1e-6", "1e-4")
+
+
+def paper(store: Store, tasks: Sequence[Task], seeds: int) -> None:
+    """AdaCN with the paper's settings and with the defaults, both at the paper's lr."""
+    rows = []
+    for task in tasks:
+        ours = [
+            _test_scores(store.results(Run(task, recipe, task.lr), seeds))
+            for recipe in ("adacn-paper", "adacn")
+        ]
+        published = str(PUBLISHED.get(task.name, ""))
+        rows.append([task.name, task.metric, f"{task.lr:g}", str(task.epochs), published, *ours])
+    header = ["task", "metric", "lr", "epochs", "published", "paper's settings", "defaults"]
+    report.print_table("Test scores at the paper's lr", header, rows)
+
+
+def compare(
+    store: Store, tasks: Sequence[Task], seeds: int, recipes: Sequence[str] = CONTESTANTS
+) -> None:
+    """Each optimizer at its own best lr, and the range of lr that it tolerates."""
+    figure, axes = report.panels(len(tasks))
+    for task, ax in zip(tasks, axes, strict=True):
+        rows, drawn = [], []
+        for recipe in recipes:
+            found = search(store, task, recipe)
+            results = store.results(Run(task, recipe, found.best_lr), seeds)
+            above = report.percent([result.above_theta for result in results])
+            rows.append([recipe, f"{found.best_lr:g}", _test_scores(results), found.width(), above])
+            scores = {lr: found.trials[lr].final.validation for lr in sorted(found.trials)}
+            ax.semilogx(list(scores), list(scores.values()), marker=".", label=recipe)
+            drawn += [score for score in scores.values() if score is not None]
+        ax.set(title=task.name, xlabel="lr", ylabel=f"validation {task.metric}")
+        if task.is_text and drawn:  # a run that nearly diverged would flatten the others
+            ax.set_ylim(0.97 * min(drawn), 1.25 * median(drawn))
+        header = ["optimizer", "best lr", f"test {task.metric}", "lr range", "D > theta"]
+        report.print_table(task.name, header, rows)
+    report.save(figure, store.folder / "compare.png")
+
+
+def sweep(store: Store, tasks: Sequence[Task], seeds: int) -> None:
+    """Every scope and eps, at the defaults' best lr and at four times that."""
+    for task in tasks:
+        best = search(store, task, "adacn").best_lr
+        rows = []
+        for scope in SCOPES:
+            for eps in EPSILONS:
+                row = [scope, eps]
+                for lr in (best, 4 * best):
+                    results = store.results(Run(task, f"adacn:scope={scope},eps={eps}", lr), seeds)
+                    row.append(report.spread([result.final.validation for result in results]))
+                    row.append(report.percent([result.above_theta for result in results]))
+                rows.append(row)
+        header = ["scope", "eps", f"lr {best:g}", "D > theta", f"lr {4 * best:g}", "D > theta"]
+        report.print_table(f"{task.name}: validation {task.metric}", header, rows)
+
+
+def precision(store: Store, tasks: Sequence[Task], seeds: int) -> None:
+    """AdaCN with bfloat16 state, and with bfloat16 weights, at float32's best lr."""
+    rows = []
+    for task in tasks:
+        lr = search(store, task, "adacn").best_lr
+        runs = [
+            Run(task, "adacn", lr),
+            Run(task, "adacn:state_dtype=bfloat16", lr),
+            Run(task, "adacn", lr, precision="bfloat16"),
+        ]
+        scores = [_test_scores(store.results(run, seeds)) for run in runs]
+        rows.append([task.name, task.metric, *scores])
+    header = ["task", "metric", "float32", "bfloat16 state", "bfloat16 weights"]
+    report.print_table("Test scores", header, rows)
+
+
+def _test_scores(results: Sequence[Result]) -> str:
+    return report.spread([result.final.test for result in results])

@@ -1,0 +1,72 @@
+"""AdaCubic's experiment: beside its authors' code, and under bfloat16 autocast."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from matplotlib.axes import Axes
+
+from . import report
+from .loop import Point, Result, Run
+from .store import Store
+from .tasks import Task
+
+CONTESTANTS = ("adacubic", "adacubic:hessian_every=10,hessian_beta=0.9")
+
+
+def compare(
+    store: Store, tasks: Sequence[Task], seeds: int, recipes: Sequence[str] = CONTESTANTS
+) -> None:
+    """AdaCubic beside the authors' code: at equal epochs, in their time and in half of it."""
+    figure, axes = report.panels(2 * len(tasks))
+    for task, by_epoch, by_time in zip(tasks, axes[::2], axes[1::2], strict=True):
+        groups = {"authors": store.results(Run(task, "authors"), seeds)}
+        budget = round(fmean(result.final.seconds for result in groups["authors"]), 1)
+        for recipe in recipes:
+            groups[recipe] = store.results(Run(task, recipe, min_seconds=budget), seeds)
+        autocast = Run(task, recipes[0], precision="autocast")
+        groups[f"{recipes[0]}, autocast"] = store.results(autocast, seeds)
+
+        rows = []
+        for label, results in groups.items():
+            limits = [("epoch", task.epochs), ("seconds", budget / 2), ("seconds", budget)]
+            scores = [_score_at(results, axis, limit) for axis, limit in limits]
+            if label == "authors":  # the budget is their mean time, which some seeds overrun
+                scores[-1] = scores[0]
+            pace = fmean(result.final.seconds / result.final.epoch for result in results)
+            rejected = report.percent([result.rejected for result in results])
+            rows.append([label, *scores, f"{pace:.1f}", rejected])
+            _draw(by_epoch, task, results, "epoch", task.epochs, label)
+            _draw(by_time, task, results, "seconds", budget, label)
+        times = [f"{task.epochs} epochs", f"{budget / 2:.0f} s", f"{budget:.0f} s"]
+        header = ["optimizer", *times, "s per epoch", "rejected"]
+        report.print_table(f"{task.name}: test {task.metric} after", header, rows)
+    report.save(figure, store.folder / "adacubic.png")
+
+
+def _score_at(results: Sequence[Result], axis: str, limit: float) -> str:
+    """The last test score within `limit`; blank if a run has none, or finished short of it."""
+    scores = []
+    for result in results:
+        points = [point for point in result.curve if getattr(point, axis) <= limit]
+        finished_short = getattr(result.final, axis) < limit and result.final.test is not None
+        if not points or finished_short:
+            return ""
+        scores.append(points[-1].test)
+    return report.spread(scores)
+
+
+def _draw(
+    ax: Axes, task: Task, results: Sequence[Result], axis: str, limit: float, label: str
+) -> None:
+    """The mean over seeds, up to the first divergence."""
+    stages: list[tuple[Point, ...]] = list(zip(*(r.curve for r in results), strict=False))
+    x, y = [], []
+    for points in stages:
+        scores = [point.test for point in points if point.test is not None]
+        position = fmean(getattr(point, axis) for point in points)
+        if len(scores) < len(points) or position > 1.01 * limit:
+            break
+        x.append(position)
+        y.append(fmean(scores))
+    ax.plot(x, y, label=label)
+    ax.set(title=task.name, xlabel=axis, ylabel=f"test {task.metric}")

@@ -1,0 +1,200 @@
+"""One training run, which resumes from its last whole epoch."""
+
+import contextlib
+import io
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from .. import authors, models
+from . import optimizers
+from .data import Batch, Data, shuffled_batches
+from .tasks import Task
+
+PRECISIONS = ("float32", "autocast", "bfloat16")  # the last two: bfloat16 autocast, or weights
+WARMUP_SHARE = 0.05
+RAMP_STAGES = 200  # the paper's ramp of rho has one per epoch; a shorter run squeezes them in
+PROBE_EVERY = 25  # steps between looks at the loss and at the optimizer's state
+
+
+@dataclass(frozen=True)
+class Run:
+    task: Task
+    recipe: str
+    lr: float | None = None
+    seed: int = 0
+    precision: str = "float32"
+    min_seconds: float = 0.0  # train past the task's epochs until this much time is spent
+
+    def __str__(self) -> str:
+        lr = "" if self.lr is None else f" lr={self.lr:g}"
+        return f"{self.task.name} {self.recipe}{lr} {self.precision} seed={self.seed}"
+
+
+class Point(NamedTuple):
+    """One evaluation. The scores are None once the run has diverged."""
+
+    epoch: float
+    seconds: float
+    validation: float | None
+    test: float | None
+
+
+@dataclass
+class Result:
+    curve: list[Point] = field(default_factory=list)
+    above_theta: float | None = None  # AdaCN: the share of weights, averaged over the run
+    rejected: float | None = None  # AdaCubic: the share of steps
+
+    @property
+    def final(self) -> Point:
+        return self.curve[-1]
+
+
+def lr_factor(progress: float) -> float:
+    """The schedule of every optimizer with a learning rate: linear warm-up, then a cosine."""
+    return min(progress / WARMUP_SHARE, 1.0) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class Trainer:
+    def __init__(self, run: Run, data: Data, authors_file: Path | None = None) -> None:
+        self.run, self.task, self.data = run, run.task, data
+        self.name, _ = optimizers.parse(run.recipe)
+        self.device = data.train[0].device
+        self.dtype = torch.bfloat16 if run.precision == "bfloat16" else torch.float32
+        self.layout = torch.channels_last if self.task.channels_last else torch.contiguous_format
+        self.steps_per_epoch = len(data.train[0]) // self.task.batch
+        self.steps = self.task.epochs * self.steps_per_epoch
+
+        torch.manual_seed(run.seed)
+        self.model = getattr(models, self.task.model)(data.classes, **self.task.shape)
+        self.model.to(self.device, self.dtype, memory_format=self.layout)
+        self.optimizer = optimizers.build(
+            run.recipe, self.model.parameters(), run.lr, self.task.weight_decay, authors_file
+        )
+        self.stateful: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
+        if self.name == "adacn-paper":
+            from adacn_cuda import RhoScheduler
+
+            self.stateful["ramp"] = RhoScheduler(self.optimizer, RAMP_STAGES)
+
+        self.step = 0
+        self.seconds = 0.0
+        self.curve: list[Point] = []
+        self.probes: list[float] = []
+
+    def fit(self, checkpoint: Path) -> Result:
+        if checkpoint.exists():
+            self._load(checkpoint)
+        with tqdm(desc=str(self.run), total=self.steps, initial=self.step, leave=False) as bar:
+            while self._train_epoch(bar):
+                self._save(checkpoint)
+        share = round(fmean(self.probes), 4) if self.probes else None
+        if self.name in optimizers.CUBIC:
+            return Result(self.curve, rejected=share)
+        return Result(self.curve, above_theta=share)
+
+    def _train_epoch(self, bar: tqdm) -> bool:
+        """Returns whether the run goes on."""
+        # Seeding each epoch keeps generator state out of the checkpoint.
+        torch.manual_seed(self.run.seed * 1_000_003 + self.step + 1)
+        count = self.task.evaluations
+        marks = {self.step + self.steps_per_epoch * (i + 1) // count for i in range(count)}
+        for batch in shuffled_batches(self.task, self.data.train):
+            started = self._clock()
+            loss = self._cubic_step(batch) if self.name in optimizers.CUBIC else self._step(batch)
+            self.seconds += self._clock() - started
+            self.step += 1
+            bar.update()
+            if self.step % PROBE_EVERY == 0:
+                if not loss.isfinite():
+                    self._record(None, None)
+                    return False
+                if self.name.startswith("adacn"):
+                    self.probes.append(optimizers.share_above_theta(self.optimizer))
+            if self.step in marks:
+                self._record(self._score(self.data.validation), self._score(self.data.test))
+                bar.set_postfix(validation=self.curve[-1].validation)
+                if self.step >= self.steps and self.seconds >= self.run.min_seconds:
+                    return False
+        return True
+
+    def _step(self, batch: Batch) -> Tensor:
+        assert self.run.lr is not None
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.run.lr * lr_factor((self.step + 0.5) / self.steps)
+        self.optimizer.zero_grad()
+        loss = self._loss(batch)
+        loss.backward()
+        if self.task.clip is not None:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.task.clip)
+        self.optimizer.step()
+        if "ramp" in self.stateful:
+            before, after = (s * RAMP_STAGES // self.steps for s in (self.step, self.step + 1))
+            for _ in range(after - before):
+                self.stateful["ramp"].step()
+        return loss
+
+    def _cubic_step(self, batch: Batch) -> Tensor:
+        optimizer: Any = self.optimizer
+        if self.name == "authors":
+            with contextlib.redirect_stdout(io.StringIO()):  # it prints on every uphill step
+                return optimizer.step(authors.closure(optimizer, lambda: self._loss(batch)))
+        loss = optimizer.step(lambda: self._loss(batch))
+        self.probes.append(1.0 - float(optimizer.last_step.accepted))
+        return loss
+
+    def _logits(self, x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            x = x.to(self.dtype, memory_format=self.layout)
+        with torch.autocast(self.device.type, torch.bfloat16, self.run.precision == "autocast"):
+            return self.model(x).float().flatten(0, -2)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        return F.cross_entropy(self._logits(batch[0]), batch[1].flatten())
+
+    @torch.no_grad()
+    def _score(self, split: Batch) -> float | None:
+        self.model.eval()
+        total = torch.zeros((), device=self.device)
+        for x, y in zip(*(part.split(self.task.batch) for part in split), strict=True):
+            if self.task.is_text:
+                total += self._loss((x, y)) * y.numel()
+            else:
+                total += (self._logits(x).argmax(1) == y).sum()
+        self.model.train()
+        mean = total / split[1].numel()
+        score = float(mean.exp() if self.task.is_text else 100 * mean)
+        return round(score, 2) if math.isfinite(score) else None
+
+    def _record(self, validation: float | None, test: float | None) -> None:
+        epoch = round(self.step / self.steps_per_epoch, 2)
+        self.curve.append(Point(epoch, round(self.seconds, 1), validation, test))
+
+    def _clock(self) -> float:
+        """Wall time on a GPU. On the CPU, process time, which leaves out other programs' turns."""
+        if self.device.type == "cpu":
+            return time.process_time()
+        torch.accelerator.synchronize(self.device)
+        return time.perf_counter()
+
+    def _save(self, path: Path) -> None:
+        states = {name: part.state_dict() for name, part in self.stateful.items()}
+        progress = (self.step, self.seconds, [tuple(point) for point in self.curve], self.probes)
+        partial = path.with_suffix(".partial")
+        torch.save((states, progress), partial)
+        partial.replace(path)
+
+    def _load(self, path: Path) -> None:
+        states, (self.step, self.seconds, curve, self.probes) = torch.load(path, self.device)
+        self.curve = [Point(*point) for point in curve]
+        for name, part in self.stateful.items():
+            part.load_state_dict(states[name])
