@@ -1,0 +1,133 @@
+// The records of AdaCN's passes. adacn_cuda/records.py lists the same fields in the same order.
+#pragma once
+
+#include "../tiles.h"
+#include "math.h"
+
+namespace cubic::adacn {
+
+constexpr int kRecord = 4;  // doubles per tile in `partials`, and per range in `sums`
+
+struct Settings {
+  double grad_scale, found_inf, max_grad_norm;
+};
+struct Group {
+  double lr, beta1, beta2, eps, rho, theta, weight_decay, decoupled, maximize;
+};
+struct Scalars {
+  double step, last_norm_sq, skipped;
+};
+// Over the tensors that have a gradient. After the norm pass, `dot` is g.g.
+struct Totals {
+  double dot, fourth, slope, last_norm_sq;
+};
+// Tiles to be summed. Range i < tensors covers tensor i; each later one covers a long row.
+struct Range {
+  int64_t first_tile, tiles, tensor;
+};
+
+struct Args : Tiling {
+  const Range* ranges;
+  int64_t range_count, global_scope;
+  double *partials, *sums;
+  Totals* totals;
+  Scalars* scalars;
+  void* steps;
+  void *last_scale, *last_slope;  // per segment; a scale of 0 marks a zero step
+  void *exp_avg, *exp_avg_sq, *curvature;
+
+  KERNEL_FN const Settings& settings() const {
+    return *reinterpret_cast<const Settings*>(table + 2 * tensors);
+  }
+  KERNEL_FN const Group& group(int64_t tensor) const {
+    return reinterpret_cast<const Group*>(&settings() + 1)[entries[tensor].group];
+  }
+  KERNEL_FN bool moves(int64_t tensor) const { return active(tensor) && settings().found_inf == 0; }
+};
+
+// One tile, with its operands typed and its element functions bound.
+template <class W, class S>
+struct Work : Tile {
+  using A = Wide<W>;
+  const Args& args;
+  const Entry& entry;
+  const Step<A> step;
+  const Order order;
+  W* const x;
+  const W* const g;
+  S *const m, *const v, *const b;
+  const A shift;
+  const uint32_t key, first_index;
+
+  KERNEL_FN Work(const Args& a, const Tile& tile)
+      : Tile(tile),
+        args(a),
+        entry(a.entries[tensor]),
+        step(static_cast<const Step<A>*>(a.steps)[tensor]),
+        order(entry.order),
+        x(a.pointer<W>(0, tensor)),
+        g(a.pointer<W>(1, tensor)),
+        m(static_cast<S*>(a.exp_avg) + entry.offset),
+        v(static_cast<S*>(a.exp_avg_sq) + entry.offset),
+        b(static_cast<S*>(a.curvature) + entry.offset),
+        shift(step.half_rho * std::sqrt(A(a.global_scope ? a.totals->last_norm_sq
+                                                         : a.scalars[tensor].last_norm_sq))),
+        key(random_bits(random_bits(0, entry.ordinal), int64_t(a.scalars[tensor].step))),
+        first_index(entry.first_index) {}
+
+  KERNEL_FN A& last_scale(int r) const {
+    return static_cast<A*>(args.last_scale)[entry.first_row + row + r];
+  }
+  KERNEL_FN A& last_slope(int r) const {
+    return static_cast<A*>(args.last_slope)[entry.first_row + row + r];
+  }
+  KERNEL_FN Slice row_slice(int r) const {
+    return {slice.start + int64_t(r) * slice.count, slice.count};
+  }
+
+  // Adds up the secant sums over `part`, without reducing them over the block.
+  template <class Block>
+  KERNEL_FN Secant<A> secant(Block& block, Slice part, A scale) const {
+    return block.template map<Secant<A>>(
+        part,
+        [&](int, Secant<A>& sums, W weight, W raw, S first, S second) {
+          secant_element(sums, scale, weight, raw, first, second);
+        },
+        step.decay == 0 ? nullptr : static_cast<const W*>(x), g, static_cast<const S*>(m),
+        static_cast<const S*>(v));
+  }
+  KERNEL_FN void secant_element(Secant<A>& sums, A scale, W weight, W raw, S first,
+                                S second) const {
+    add_secant(sums, displacement(scale, widen(first), widen(second)),
+               step.gradient(widen(raw), widen(weight)));
+  }
+
+  template <class T>
+  KERNEL_FN Segment<A> solve(A scale, T dot, T fourth, T slope) const {
+    return {scale, secant_coefficient(dot, fourth, slope, step.eps), fourth != fourth};
+  }
+  // Row r of the tile, from sums that this block took.
+  KERNEL_FN Segment<A> whole_segment(int r, const Secant<A>& sums) const {
+    return solve(last_scale(r), sums.at[kDot], sums.at[kFourth], last_slope(r));
+  }
+  // A split row, from the sums of the dot pass.
+  KERNEL_FN Segment<A> split_segment() const {
+    const double* sums = args.sums + (entry.first_range + row) * kRecord;
+    const Totals& all = *args.totals;
+    return args.global_scope
+               ? solve(last_scale(0), all.dot, all.fourth, all.slope)
+               : solve<double>(last_scale(0), sums[kDot], sums[kFourth], last_slope(0));
+  }
+  // A skipped segment is counted by the tile that it starts in.
+  KERNEL_FN bool starts_row() const { return slice.start == row * entry.width; }
+
+  KERNEL_FN uint32_t noise(uint32_t index) const { return random_bits(key, first_index + index); }
+};
+
+template <class A>
+KERNEL_FN void remember(A& last_scale, A& last_slope, bool skipped, A scale, A slope) {
+  last_scale = skipped ? A(0) : scale;
+  last_slope = finite_or_zero(slope);
+}
+
+}  // namespace cubic::adacn

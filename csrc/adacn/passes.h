@@ -1,0 +1,149 @@
+// AdaCN's passes, over any Block. A step runs
+//   [norm, reduce, total,] prepare, [dot, reduce, [total,]] update, reduce, commit.
+// The update itself is tuned per processor, in cpu/adacn_update.h and cuda/adacn_update.cuh.
+#pragma once
+
+#include "args.h"
+
+namespace cubic::adacn {
+
+// Per tile: the sum of squares of the finite gradients, in double so that it cannot overflow.
+template <class W>
+struct Norm {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    using Squares = Tally<double, 1>;
+    const Tile tile = args.tile(block.index);
+    Squares squares;
+    if (args.active(tile.tensor)) {
+      const auto add = [](int, Squares& sum, W raw) {
+        const double g = finite_or_zero(widen(raw));
+        sum.add(0, g * g);
+      };
+      const Slice all{tile.slice.start, tile.rows * tile.slice.count};
+      squares = block.reduce(
+          block.template map<Squares>(all, add, args.pointer<const W>(1, tile.tensor)));
+    }
+    if (block.leads()) squares.write(args.partials + block.index * kRecord);
+  }
+};
+
+// Per tensor: this step's constants, so that no tile spends time on pow().
+template <class A>
+struct Prepare {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    block.each_own(args.tensors, [&](int64_t tensor) {
+      if (!args.moves(tensor)) return;
+      const Settings& settings = args.settings();
+      const Group& group = args.group(tensor);
+      double factor = (group.maximize ? -1 : 1) / settings.grad_scale;
+      if (is_finite(settings.max_grad_norm)) {
+        const double norm = std::sqrt(args.totals->dot) / settings.grad_scale;
+        factor *= smaller(settings.max_grad_norm / (norm + 1e-6), 1.0);
+      }
+      const double k = args.scalars[tensor].step + 1;
+      const double scale =  // eq. 15
+          group.lr * std::sqrt(1 - std::pow(group.beta2, k)) / (1 - std::pow(group.beta1, k));
+      static_cast<Step<A>*>(args.steps)[tensor] = {
+          A(factor),
+          A(group.decoupled ? 0 : group.weight_decay),
+          A(group.decoupled ? group.lr * group.weight_decay : 0),
+          A(group.beta1),
+          A(1 - group.beta1),
+          A(group.beta2),
+          A(1 - group.beta2),
+          A(group.eps),
+          A(group.rho / 2),
+          A(group.theta),
+          A(scale)};
+    });
+  }
+};
+
+// Per tile of a split row: the secant sums.
+template <class W, class S>
+struct Dot {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Tile tile = args.tile(block.index);
+    Secant<Wide<W>> sums;
+    if (args.moves(tile.tensor)) {
+      const Work<W, S> work(args, tile);
+      sums = block.reduce(work.secant(block, tile.slice, work.last_scale(0)));
+    }
+    if (block.leads()) sums.write(args.partials + block.index * kRecord);
+  }
+};
+
+// Per range: the sum of its tiles' records.
+struct Reduce {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Range range = args.ranges[block.index];
+    const auto sums = combine_records<Tally<double, 3>, kRecord>(
+        block, args.partials + range.first_tile * kRecord, range.tiles);
+    if (block.leads()) sums.write(args.sums + block.index * kRecord);
+  }
+};
+
+// One block: model-wide sums.
+template <class A>
+struct Total {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    Tally<double, 4> sums;
+    block.each(args.tensors, [&](int64_t tensor) {
+      if (!args.active(tensor)) return;
+      sums.add(0, args.sums[tensor * kRecord + kDot]);
+      if (!args.global_scope) return;
+      sums.add(1, args.sums[tensor * kRecord + kFourth]);
+      sums.add(2, static_cast<const A*>(args.last_slope)[args.entries[tensor].first_row]);
+      sums.add(3, args.scalars[tensor].last_norm_sq);
+    });
+    sums = block.reduce(sums);
+    const double last_norm_sq = smaller(sums.at[3], kCurvatureLimit * kCurvatureLimit);
+    if (block.leads()) *args.totals = {sums.at[0], sums.at[1], sums.at[2], last_norm_sq};
+  }
+};
+
+// Per tile: everything else in the step.
+template <class W, class S>
+struct Update {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Tile tile = args.tile(block.index);
+    Outcome<Wide<W>> outcome;
+    if (args.moves(tile.tensor)) outcome = update_tile(block, Work<W, S>(args, tile));
+    if (block.leads()) outcome.write(args.partials + block.index * kRecord);
+  }
+};
+
+// Per range: the scalars that the next step needs.
+template <class A>
+struct Commit {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    block.each_own(args.range_count, [&](int64_t range) {
+      const int64_t tensor = args.ranges[range].tensor;
+      if (!args.moves(tensor)) return;
+      const Entry& entry = args.entries[tensor];
+      const double* sums = args.sums + range * kRecord;
+      double skipped = sums[kSkipped];
+      if (entry.chunks && range >= entry.first_range) {  // this range is one split segment
+        const int64_t row = entry.first_row + range - entry.first_range;
+        remember(static_cast<A*>(args.last_scale)[row], static_cast<A*>(args.last_slope)[row],
+                 skipped > 0, static_cast<const Step<A>*>(args.steps)[tensor].scale,
+                 A(sums[kSlope]));
+        skipped = skipped > 0;  // each rank that holds a part of it has counted it
+      }
+      if (range != tensor) return;
+      Scalars& scalars = args.scalars[tensor];
+      scalars.step += 1;
+      scalars.last_norm_sq = smaller(sums[kSquares], kCurvatureLimit * kCurvatureLimit);
+      scalars.skipped += skipped;
+    });
+  }
+};
+
+}  // namespace cubic::adacn

@@ -1,0 +1,83 @@
+// Hutchinson's estimate of the Hessian diagonal, gathered into flat buffers with the gradient.
+#pragma once
+
+#include "args.h"
+
+namespace cubic::adacubic {
+
+// A Rademacher vector, keyed by seed, step, probe, parameter and logical index.
+template <class A>
+struct Rademacher {
+  const Work<A>& work;
+  uint32_t key;
+
+  KERNEL_FN Rademacher(const Args& args, const Work<A>& w, double probe) : work(w) {
+    key = random_bits(int64_t(args.control->seed), int64_t(args.control->step));
+    key = random_bits(random_bits(key, int64_t(probe)), work.entry.ordinal);
+  }
+  KERNEL_FN A operator()(int i) const {
+    const uint32_t index = work.order.logical(uint32_t(work.slice.start) + i);
+    return random_bits(key, index) >> 31 ? A(1) : A(-1);
+  }
+};
+
+// Per tile: writes the next probe.
+template <class A>
+struct Probe {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Work<A> work(args, block.index);
+    const Rademacher<A> z(args, work, args.settings().probes_done);
+    block.template map<NoTally>(
+        work.slice, [&](int i, NoTally&, A& out) { out = z(i); }, Out<A>{work.gradient});
+  }
+};
+
+// Per tile: adds z * (Hessian @ z) to the sample and, after the last probe, copies the gradient.
+// A missing product or gradient counts as zeros, since another rank may have one.
+template <class A>
+struct Gather {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Work<A> work(args, block.index);
+    const Settings& settings = args.settings();
+    if (settings.probes > 0) {
+      const Rademacher<A> z(args, work, settings.probes_done - 1);
+      const A weight = settings.share / settings.probes;
+      block.template map<NoTally>(
+          work.slice,
+          [&](int i, NoTally&, A product, A before, A& after) {
+            after = before + weight * z(i) * product;
+          },
+          args.pointer<const A>(2, work.tensor),
+          settings.probes_done > 1 ? in(work.sample) : nullptr, Out<A>{work.sample});
+    }
+    if (settings.probes_done < settings.probes) return;
+    const A share = settings.share, decay = work.decay;
+    block.template map<NoTally>(
+        work.slice, [&](int, NoTally&, A g, A x, A& out) { out = share * (g + decay * x); },
+        args.pointer<const A>(1, work.tensor), decay == 0 ? nullptr : in(work.x),
+        Out<A>{work.gradient});
+  }
+};
+
+// Per tile: averages the sample over the positions of each convolution kernel.
+template <class A>
+struct Average {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Work<A> work(args, block.index);
+    const int64_t window = work.entry.window, stride = work.order.channels.value;
+    if (window == 1) return;
+    const int64_t first = (work.slice.start + window - 1) / window;
+    const int64_t end = (work.slice.start + work.slice.count + window - 1) / window;
+    block.each(end - first, [&](int64_t i) {
+      A* kernel = work.sample + work.order.place((first + i) * window);
+      A sum = 0;
+      for (int64_t k = 0; k < window; ++k) sum += kernel[k * stride];
+      for (int64_t k = 0; k < window; ++k) kernel[k * stride] = sum / A(window);
+    });
+  }
+};
+
+}  // namespace cubic::adacubic

@@ -1,0 +1,193 @@
+// The dual solve: find lam such that s = -g / (H + lam) is as long as the radius.
+//
+// It works on t = -s / radius = g' / (d + shift), where g' = g * unit has norm 1 and
+// d = (H - base) * unit * radius. As `base` is the least H that has a gradient, d and the shift are
+// never negative: nothing cancels, and the bracket has a positive lower end for a geometric search.
+#pragma once
+
+#include "args.h"
+
+namespace cubic::adacubic {
+
+template <class A>
+struct Scaled {
+  A unit, base, slope;
+
+  KERNEL_FN explicit Scaled(const Control& c)
+      : unit(c.unit), base(c.base), slope(c.unit * c.radius) {}
+  KERNEL_FN A gradient(A g) const { return g * unit; }
+  KERNEL_FN A distance(A h) const { return larger((h - base) * slope, A(0)); }
+};
+
+// kReach is minus the largest |g| / radius - H, and kFaintest the least |g| that is not 0.
+enum { kSquares, kLeast, kBase, kReach, kFaintest };
+using Statistics = Tally<double, 1, 4>;
+
+// Per tile: blends the sample into the running average, and takes the statistics for the bracket.
+template <class A>
+struct Survey {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Work<A> work(args, block.index);
+    Statistics statistics;
+    if (args.active(work.tensor)) {
+      const double beta = args.settings().hessian_beta, count = args.estimates[work.tensor] + 1;
+      const bool fresh = args.settings().probes > 0;
+      const A weight = !fresh ? 0 : beta == 0 ? 1 : (1 - beta) / (1 - std::pow(beta, count));
+      const A decay = work.decay;
+      const double per_radius = 1 / std::cbrt(args.control->xi);
+      const auto visit = [&](int, Statistics& out, A gradient, A before, A sample, A& after) {
+        const A average = (1 - weight) * before + weight * sample;
+        const double g = std::fabs(gradient), h = average + decay;
+        after = average;
+        out.add(kSquares, g * g + h * 0);  // finite only if g and H are
+        out.add(kLeast, h);
+        out.add(kBase, g > 0 ? h : double(INFINITY));
+        out.add(kReach, g > 0 ? h - g * per_radius : double(INFINITY));
+        out.add(kFaintest, g > 0 ? g : double(INFINITY));
+      };
+      statistics = block.reduce(block.template map<Statistics>(
+          work.slice, visit, in(work.gradient), weight == 1 ? nullptr : in(work.hessian),
+          fresh ? in(work.sample) : nullptr, Out<A>{work.sample}));
+    }
+    if (!block.leads()) return;
+    statistics.write(args.partials + block.index * kPoints);
+    args.moved[block.index] = 0;
+  }
+};
+
+KERNEL_FN void spread_points(Control& c, double low, double high) {
+  const double factor = std::exp((std::log(high) - std::log(low)) / (kPoints - 1));
+  c.points[0] = low;
+  for (int j = 1; j < kPoints - 1; ++j) c.points[j] = c.points[j - 1] * factor;
+  c.points[kPoints - 1] = high;
+}
+
+// One block: starts a step by bracketing the root.
+struct Bracket {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const auto all = combine_records<Statistics, kPoints>(block, args.all_partials, args.all_tiles);
+    if (!block.leads()) return;
+    Control& c = *args.control;
+    const double tiny = args.settings().tiny, norm = std::sqrt(all.at[kSquares]);
+    c.radius = std::cbrt(c.xi);
+    c.valid = is_finite(norm) && is_finite(c.loss);
+    c.stage = c.valid ? kSearch : kDone;
+    c.accepted = c.passes = c.fill = 0;
+    c.pivot = -1;
+    if (!c.valid) return;
+
+    const bool flat = !is_finite(all.at[kBase]);  // every gradient is 0
+    c.least = finite_or_zero(all.at[kLeast]);
+    c.base = flat ? c.least : all.at[kBase];
+    c.unit = 1 / larger(smaller(norm, 1 / tiny), tiny);
+    const double slope = c.unit * c.radius;
+    const double allowed =
+        smaller(larger((c.base - smaller(c.least, 0.0)) * slope, tiny), kLargest<double> / 2);
+    // No single |t| may exceed 1. The first bound is a difference, so it gives up its rounding.
+    const double reach = c.base - all.at[kReach];
+    const double slack = 1e-15 * (std::fabs(c.base) + std::fabs(all.at[kReach]));
+    const double needed = flat ? 0 : larger((reach - slack) * slope, all.at[kFaintest] * c.unit);
+    const double low = larger(allowed, needed);
+    c.may_fill = c.least < 0 && allowed >= needed;
+    spread_points(c, low, larger(low, norm * c.unit));
+  }
+};
+
+using Lengths = Tally<double, kPoints>;
+using First = Tally<double, 0, 1>;
+
+// Per tile: |t|^2 at every point or, in the hard case, the first coordinate of least H.
+template <class A>
+struct Measure {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Control& c = *args.control;
+    if (c.stage == kDone) return;
+    const Work<A> work(args, block.index);
+    const Slice slice{work.slice.start, args.active(work.tensor) ? work.slice.count : 0};
+    const A decay = work.decay;
+    double* record = args.partials + block.index * kPoints;
+
+    if (c.stage == kLocate) {
+      First first;
+      block.each(slice.count, [&](int64_t i) {
+        const int64_t place = slice.start + i;
+        if (work.sample[place] + decay != c.least) return;
+        first.add(0, work.entry.position + place + int32_t(work.order.logical(place) - place));
+      });
+      first = block.reduce(first);
+      if (block.leads()) first.write(record);
+      return;
+    }
+    const Scaled<A> scaled(c);
+    A points[kPoints];
+    UNROLL for (int j = 0; j < kPoints; ++j) points[j] = c.points[j];
+    const auto visit = [&](int, Tally<A, kPoints>& out, A g, A h) {
+      UNROLL for (int j = 0; j < kPoints; ++j) {
+        const A t = rough_quotient(scaled.gradient(g), scaled.distance(h + decay) + points[j]);
+        out.add(j, t * t);
+      }
+    };
+    const auto lengths = block.reduce(
+        block.template map<Tally<A, kPoints>>(slice, visit, in(work.gradient), in(work.sample)));
+    if (block.leads()) lengths.write(record);
+  }
+};
+
+// Interpolates phi = 1 / |t| in the cell [a, a + 1] where it crosses 1, and returns an upper bound
+// on phi there. phi is concave, so the chord gives |t| <= 1, and the neighbouring chords, extended,
+// pass above it. So does the ray from the origin.
+KERNEL_FN double interpolate(Control& c, const double* phi, int a) {
+  const double* u = c.points;
+  const int b = a + 1;
+  const double along = phi[b] > 1 ? (1 - phi[a]) / (phi[b] - phi[a]) : 1;
+  c.shift = u[a] + along * (u[b] - u[a]);
+  double bound = smaller(phi[b], phi[a] * c.shift / u[a]);
+  if (a > 0) {  // extended far past its own length, so it allows for rounding in phi
+    const double rise = phi[a] * (1 + 1e-5) - phi[a - 1];
+    bound = smaller(bound, phi[a] + rise * (c.shift - u[a]) / (u[a] - u[a - 1]));
+  }
+  if (b + 1 < kPoints) {
+    bound = smaller(bound, phi[b] - (phi[b + 1] - phi[b]) * (u[b] - c.shift) / (u[b + 1] - u[b]));
+  }
+  return bound;
+}
+
+// One block: keeps the cell that holds the root, and stops once the tolerance is certain.
+struct Narrow {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    Control& c = *args.control;
+    const double stage = c.stage;  // the reductions' barriers keep this ahead of the write
+    if (stage == kDone) return;
+    if (stage == kLocate) {
+      const auto first = combine_records<First, kPoints>(block, args.all_partials, args.all_tiles);
+      if (block.leads()) c.pivot = first.at[0], c.stage = kDone;
+      return;
+    }
+    const auto lengths =
+        combine_records<Lengths, kPoints>(block, args.all_partials, args.all_tiles);
+    if (!block.leads()) return;
+    c.passes += 1;
+    if (lengths.at[0] <= 1) {
+      c.shift = c.points[0];
+      c.fill = c.may_fill ? 1 - lengths.at[0] : 0;
+      c.stage = c.may_fill ? kLocate : kDone;
+      return;
+    }
+    double phi[kPoints];
+    UNROLL for (int j = 0; j < kPoints; ++j) phi[j] = 1 / std::sqrt(lengths.at[j]);
+    int a = 0;
+    while (a + 2 < kPoints && phi[a + 1] < 1) ++a;
+    c.may_fill = 0;
+    if (interpolate(c, phi, a) <= 1 + args.settings().kappa_easy) {
+      c.stage = kDone;
+    } else {
+      spread_points(c, c.points[a], c.points[a + 1]);
+    }
+  }
+};
+
+}  // namespace cubic::adacubic

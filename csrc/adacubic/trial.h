@@ -1,0 +1,121 @@
+// The trial step, its verdict, and keeping or undoing it.
+#pragma once
+
+#include "solve.h"
+
+namespace cubic::adacubic {
+
+// The solution of the subproblem, element by element.
+template <class A>
+struct Solution {
+  const Scaled<A> scaled;
+  const A shift, radius, fill;
+  int pivot = -1;  // within the tile
+
+  KERNEL_FN Solution(const Control& c, const Work<A>& work)
+      : scaled(c), shift(c.shift), radius(c.radius), fill(c.fill) {
+    const int64_t index = int64_t(c.pivot) - work.entry.position;
+    if (index < 0 || index >= work.entry.width) return;
+    const int64_t place = work.order.place(index) - work.slice.start;
+    if (place >= 0 && place < work.slice.count) pivot = place;
+  }
+  KERNEL_FN A operator()(int i, A g, A h) const {
+    const A t = scaled.gradient(g) / (scaled.distance(h) + shift);
+    return -radius * (i == pivot ? std::sqrt(t * t + fill) * (g > 0 ? 1 : -1) : t);
+  }
+};
+
+enum { kLinear, kQuadratic, kLength, kDecay };
+template <class A>
+using Model = Tally<A, 4>;
+
+// Per tile: moves the weights, keeping the old ones, and sums the model's terms.
+template <class A>
+struct Trial {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Work<A> work(args, block.index);
+    Model<A> model;
+    if (args.control->valid && args.active(work.tensor)) {
+      const Solution<A> solution(*args.control, work);
+      const A decay = work.decay;
+      const auto visit = [&](int i, Model<A>& out, A g, A& sample, A& hessian, A& x) {
+        const A average = sample, start = x, h = average + decay, s = solution(i, g, h);
+        hessian = average;
+        sample = start;
+        x = start + s;
+        out.add(kLinear, g * s);
+        out.add(kQuadratic, h * s * s);
+        out.add(kLength, s * s);
+        out.add(kDecay, decay == 0 ? 0 : decay * s * (start + s / 2));
+      };
+      model = block.reduce(block.template map<Model<A>>(work.slice, visit, in(work.gradient),
+                                                        work.sample, Out<A>{work.hessian}, work.x));
+      if (block.leads()) {
+        args.moved[block.index] = 1;
+        if (work.slice.start == 0 && args.settings().probes > 0) args.estimates[work.tensor] += 1;
+      }
+    }
+    if (block.leads()) model.write(args.partials + block.index * kPoints);
+  }
+};
+
+// One block: the ratio of actual to predicted decrease, and the next radius.
+struct Verdict {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const auto model =
+        combine_records<Model<double>, kPoints>(block, args.all_partials, args.all_tiles);
+    if (!block.leads()) return;
+    Control& c = *args.control;
+    const Settings& settings = args.settings();
+    c.step += 1;
+    if (!c.valid) {
+      c.skipped += 1;
+      c.ratio = c.nu = NAN;
+      return;
+    }
+    const double cube = model.at[kLength] * std::sqrt(model.at[kLength]);
+    const double slope = c.unit * c.radius;
+    const bool interior = c.least >= 0 && c.shift <= larger(c.base * slope, settings.tiny);
+    c.nu = interior ? 0 : 2 * (c.shift / slope - c.base) / c.radius;
+    const double delta = settings.noise * std::fabs(c.loss);
+    const double predicted =
+        delta - (model.at[kLinear] + model.at[kQuadratic] / 2 + c.nu * cube / 6);
+    const double actual = delta + (c.loss - c.trial_loss - model.at[kDecay]);
+    c.ratio = actual == 0 && predicted == 0 ? 1 : actual / predicted;
+    c.accepted = is_finite(c.ratio) && c.ratio >= settings.eta1;
+
+    double xi = c.xi;
+    if (c.accepted && c.ratio >= settings.eta2) xi = larger(settings.alpha1 * cube, xi);
+    if (!c.accepted && cube > 0) xi = larger(settings.alpha2 * cube, settings.xi_min);
+    c.xi = smaller(xi, settings.xi_max);
+  }
+};
+
+// Per tile: leaves the weights at x + lr * s if the step was accepted, and otherwise at x.
+template <class A>
+struct Settle {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    if (!args.moved[block.index]) return;
+    const Work<A> work(args, block.index);
+    const A lr = args.control->accepted ? args.group(work.tensor).lr : 0, decay = work.decay;
+    if (lr == 1) return;
+    if (lr == 0) {
+      block.template map<NoTally>(
+          work.slice, [](int, NoTally&, A start, A& x) { x = start; }, in(work.sample),
+          Out<A>{work.x});
+      return;
+    }
+    const Solution<A> solution(*args.control, work);
+    block.template map<NoTally>(
+        work.slice,
+        [&](int i, NoTally&, A g, A h, A start, A& x) {
+          x = start + lr * solution(i, g, h + decay);
+        },
+        in(work.gradient), in(work.hessian), in(work.sample), Out<A>{work.x});
+  }
+};
+
+}  // namespace cubic::adacubic

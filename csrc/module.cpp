@@ -1,0 +1,42 @@
+// The Python module adacn_cuda._C.
+#include "launch.h"
+#include "tensors.h"
+
+namespace py = pybind11;
+using cubic::Launch;
+using std::string_view;
+
+static Launch describe(string_view pass, string_view weights, string_view state, int64_t blocks,
+                       uintptr_t args, uintptr_t table) {
+  return {pass,
+          weights,
+          state,
+          blocks,
+          reinterpret_cast<const void*>(args),
+          reinterpret_cast<const int64_t*>(table)};
+}
+
+PYBIND11_MODULE(_C, module) {
+  [[maybe_unused]] const DLPackExchangeAPI* api = cubic::exchange_api();
+
+  py::class_<cubic::Reader>(module, "Reader", py::module_local())
+      .def(py::init<const py::list&>())
+      .def("unchanged", &cubic::Reader::unchanged)
+      .def("read", &cubic::Reader::read);
+
+  module.def("launch_cpu", [](string_view pass, string_view weights, string_view state,
+                              int64_t blocks, uintptr_t args, uintptr_t table, int threads) {
+    const py::gil_scoped_release released;
+    cubic::cpu::launch(describe(pass, weights, state, blocks, args, table), threads);
+  });
+
+#ifdef WITH_CUDA
+  module.def("launch_cuda", [api](string_view pass, string_view weights, string_view state,
+                                  int64_t blocks, uintptr_t args, uintptr_t table, int device) {
+    void* stream;
+    if (api->current_work_stream(kDLCUDA, device, &stream) != 0) throw py::error_already_set();
+    cubic::cuda::launch(describe(pass, weights, state, blocks, args, table), device, stream);
+  });
+  module.def("cuda_obstacle", &cubic::cuda::obstacle);
+#endif
+}

@@ -1,0 +1,119 @@
+// Reads torch tensors through DLPack's C exchange API, so that nothing links against libtorch.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <optional>
+#include <vector>
+
+#if __has_include(<dlpack/dlpack.h>)
+#include <dlpack/dlpack.h>
+#else
+#include <ATen/dlpack.h>
+#endif
+
+namespace cubic {
+
+namespace py = pybind11;
+
+inline py::object tensor_type() { return py::module_::import("torch").attr("Tensor"); }
+
+inline const DLPackExchangeAPI* exchange_api() {
+  const auto capsule = tensor_type().attr("__dlpack_c_exchange_api__").cast<py::capsule>();
+  const auto* api = capsule.get_pointer<DLPackExchangeAPI>();
+  if (api->header.version.major != DLPACK_MAJOR_VERSION) {
+    throw py::import_error("this torch speaks another major version of DLPack");
+  }
+  return api;
+}
+
+// Knows what a list of parameters looked like, and fetches the addresses of tensors that look the
+// same. Whatever it does not recognize is left to Python.
+class Reader {
+ public:
+  explicit Reader(const py::list& parameters)
+      : api_(exchange_api()), plain_(tensor_type()), is_neg_(plain_.attr("is_neg")) {
+    for (const py::handle parameter : parameters) {
+      const std::optional<DLTensor> t = view(parameter.ptr());
+      if (!t) throw py::type_error("DLPack cannot describe this parameter");
+      known_.push_back({address(*t),
+                        t->device,
+                        t->dtype,
+                        {t->shape, t->shape + t->ndim},
+                        {t->strides, t->strides + t->ndim}});
+    }
+  }
+
+  // Whether each parameter still has its address, device, dtype, shape and strides.
+  bool unchanged(const py::list& parameters) const {
+    if (parameters.size() != known_.size()) return false;
+    for (size_t i = 0; i < known_.size(); ++i) {
+      const std::optional<DLTensor> t = view(PyList_GET_ITEM(parameters.ptr(), i));
+      if (!t || address(*t) != known_[i].address || !matches(*t, known_[i])) return false;
+    }
+    return true;
+  }
+
+  // Writes the address of each tensor that is laid out like its parameter to `out`, and 0 for None.
+  // Returns the indices of the others.
+  py::list read(const py::list& tensors, uintptr_t out) const {
+    if (tensors.size() != known_.size()) throw py::value_error("one tensor per parameter");
+    auto* addresses = reinterpret_cast<uintptr_t*>(out);
+    py::list others;
+    for (size_t i = 0; i < known_.size(); ++i) {
+      PyObject* tensor = PyList_GET_ITEM(tensors.ptr(), i);
+      addresses[i] = 0;
+      if (tensor == Py_None) continue;
+      const std::optional<DLTensor> t = is_plain(tensor) ? view(tensor) : std::nullopt;
+      if (t && matches(*t, known_[i])) addresses[i] = address(*t);
+      if (!addresses[i]) others.append(i);
+    }
+    return others;
+  }
+
+ private:
+  struct Known {
+    uintptr_t address;
+    DLDevice device;
+    DLDataType dtype;
+    std::vector<int64_t> shape, strides;
+  };
+
+  // DLPack exports subclasses and lazily negated views without complaint, and wrongly.
+  bool is_plain(PyObject* tensor) const {
+    if (reinterpret_cast<PyObject*>(Py_TYPE(tensor)) != plain_.ptr()) return false;
+    PyObject* negated = PyObject_Vectorcall(is_neg_.ptr(), &tensor, 1, nullptr);
+    if (!negated) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(negated).ptr() == Py_False;
+  }
+
+  std::optional<DLTensor> view(PyObject* tensor) const {
+    DLTensor t;
+    if (api_->dltensor_from_py_object_no_sync(tensor, &t) == 0) return t;
+    PyErr_Clear();
+    return std::nullopt;
+  }
+
+  static uintptr_t address(const DLTensor& t) {
+    return t.data ? reinterpret_cast<uintptr_t>(t.data) + t.byte_offset : 0;
+  }
+
+  static bool matches(const DLTensor& t, const Known& known) {
+    if (t.device.device_type != known.device.device_type ||
+        t.device.device_id != known.device.device_id || t.dtype.code != known.dtype.code ||
+        t.dtype.bits != known.dtype.bits || size_t(t.ndim) != known.shape.size()) {
+      return false;
+    }
+    for (int d = 0; d < t.ndim; ++d) {
+      if (t.shape[d] != known.shape[d]) return false;
+      if (t.shape[d] > 1 && t.strides[d] != known.strides[d]) return false;
+    }
+    return true;
+  }
+
+  const DLPackExchangeAPI* api_;
+  py::object plain_, is_neg_;
+  std::vector<Known> known_;
+};
+
+}  // namespace cubic

@@ -1,0 +1,111 @@
+// How a launch sees many tensors: a table of entries, cut into tiles. One block takes one tile.
+// adacn_cuda/tiling.py builds these records; every field is 8 bytes, in the same order there.
+#pragma once
+
+#include "numeric.h"
+
+namespace cubic {
+
+constexpr int kThreads = 256;    // per CUDA block; also the items per block of a per-tensor pass
+constexpr int kTile = 4096;      // elements that one block holds in registers
+constexpr int kLongRow = 16384;  // the longest row that one block takes whole
+
+// Division of a 31-bit number by a constant, as a multiplication.
+struct Divisor {
+  int64_t value, magic, shift;
+  KERNEL_FN uint32_t divide(uint32_t n) const {
+    return uint32_t(uint64_t(n) * uint32_t(magic) >> shift);
+  }
+};
+
+// Memory holds [rows, positions, channels] where logical order is [rows, channels, positions].
+// Both are 1 unless the tensor is channels-last.
+struct Order {
+  Divisor channels, positions;
+
+  // The logical index of a place in memory, modulo 2^32.
+  KERNEL_FN uint32_t logical(uint32_t place) const {
+    const uint32_t c = channels.value, p = positions.value;
+    const uint32_t pixel = channels.divide(place), row = positions.divide(pixel);
+    return (row * c + place - pixel * c) * p + pixel - row * p;
+  }
+  KERNEL_FN int64_t place(int64_t index) const {
+    const int64_t c = channels.value, p = positions.value, filter = index / p;
+    return (filter / c * p + index % p) * c + filter % c;
+  }
+};
+
+struct Entry {
+  int64_t offset;  // into the flat buffers
+  int64_t rows, width;
+  int64_t first_tile;
+  int64_t chunks;       // tiles per row if rows are split, or 0 if a tile takes whole rows
+  int64_t lanes;        // threads per row, so a tile takes kThreads / lanes rows
+  int64_t first_row;    // into the per-row buffers
+  int64_t first_range;  // the range that sums its first split row
+  int64_t group;
+  int64_t ordinal;      // among all the optimizer's parameters
+  int64_t first_index;  // the logical index at which this shard starts
+  int64_t position;     // elements in the parameters before it
+  int64_t window;       // positions in a convolution kernel
+  Order order;
+};
+
+// Consecutive elements of one tensor.
+struct Slice {
+  int64_t start;
+  int count;
+};
+
+// The rows in one tile, or the chunk of one row.
+struct Tile {
+  int64_t tensor, row;
+  int rows;
+  Slice slice;  // of the first row
+};
+
+// An operand of Block::map that is written without being read. A pointer to const is only read,
+// and reads as zeros if null. Any other pointer is read and written.
+template <class T>
+struct Out {
+  T* data;
+};
+
+struct Tiling {
+  const int64_t* table;  // changes every call: arrays of pointers, then settings and groups
+  const Entry* entries;
+  const int32_t* owners;  // tile -> tensor
+  int64_t tensors;
+
+  // A null gradient marks a tensor that sits this step out.
+  template <class T>
+  KERNEL_FN T* pointer(int array, int64_t tensor) const {
+    return reinterpret_cast<T* const*>(table)[array * tensors + tensor];
+  }
+  KERNEL_FN bool active(int64_t tensor) const { return table[tensors + tensor] != 0; }
+
+  KERNEL_FN Tile tile(int64_t index) const {
+    const int64_t tensor = owners[index];
+    const Entry& entry = entries[tensor];
+    const uint32_t local = index - entry.first_tile;
+    if (entry.chunks) {
+      const uint32_t row = local / uint32_t(entry.chunks);
+      const int64_t start = (local - row * entry.chunks) * kTile;
+      const int count = smaller<int64_t>(kTile, entry.width - start);
+      return {tensor, row, 1, {row * entry.width + start, count}};
+    }
+    const int64_t most = kThreads / int(entry.lanes), row = local * most;
+    const int rows = smaller(most, entry.rows - row);
+    return {tensor, row, rows, {row * entry.width, int(entry.width)}};
+  }
+};
+
+// Combines `count` records that lie kStride apart, in a fixed order.
+template <class Result, int kStride, class Block>
+KERNEL_FN Result combine_records(Block& block, const double* records, int64_t count) {
+  Result result;
+  block.each(count, [&](int64_t i) { result.merge(records + i * kStride); });
+  return block.reduce(result);
+}
+
+}  // namespace cubic
