@@ -1,0 +1,235 @@
+"""AdaCubic (Tsingalis, Kotropoulos and Briat 2026, arXiv:2604.09437)."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Size, Tensor
+from torch.optim.optimizer import ParamsT
+
+from . import options
+from .attempt import Attempt, Plan
+from .base import FlatOptimizer
+from .buckets import AdaCubicBucket
+from .graphs import GraphedCall, GraphedStep
+from .options import Group, common, flag, number, number_or_tensor
+from .records import AdaCubicGroup, AdaCubicSettings, Control, Value
+from .region import Region
+from .slots import Slot
+from .table import capturing
+
+RULES = {
+    "eta1": options.FRACTION,
+    "eta2": options.FRACTION,
+    "alpha1": options.AT_LEAST_ONE,
+    "alpha2": options.FRACTION,
+    "kappa_easy": options.Rule(lambda value: 1e-14 <= value < 1, "at least 1e-14 and below 1"),
+    "xi0": options.POSITIVE,
+    "xi_min": options.Rule(lambda value: 1e-36 <= value <= 1e18, "between 1e-36 and 1e18"),
+    "xi_max": options.POSITIVE,
+    "hutchinson_iters": options.COUNT,
+    "hessian_every": options.COUNT,
+    "hessian_beta": options.DECAY_RATE,
+}
+SHARED_STATE = ("xi", "step", "seed", "skipped")
+NOT_NEEDED = {
+    "grad_tol": "it only printed a message there; read optimizer.last_step instead",
+    "gamma1": "it applied to steps that raise the loss, which are always rejected here",
+    "solver": "there is one solver",
+}
+
+
+class LastStep(NamedTuple):
+    """What the last step did. All are tensors on the device, so reading one waits for it."""
+
+    loss: Tensor  # before the step, without weight decay
+    ratio: Tensor  # actual over predicted decrease; NaN if the step was skipped
+    radius: Tensor  # that the step was solved for
+    nu: Tensor  # the dual variable
+    accepted: Tensor
+    passes: Tensor  # over the parameters, that the dual solve took
+
+
+class AdaCubic(FlatOptimizer[AdaCubicBucket]):
+    """A trust-region method on Hutchinson's estimate of the Hessian diagonal.
+
+        loss = optimizer.step(lambda: criterion(model(x), y))
+
+    Args:
+        params: float32 or float64 tensors, (name, tensor) pairs, or groups. Groups may differ only
+            in `lr` and `weight_decay`.
+        eta1: the least ratio of actual to predicted decrease at which a step is kept.
+        eta2: the least ratio at which the region grows.
+        alpha1, alpha2: the factors by which `xi`, the cube of the radius, grows and shrinks.
+        kappa_easy: the relative tolerance on the step's length.
+        xi0, xi_min, xi_max: the first value of `xi`, and its bounds.
+        hutchinson_iters: probes per estimate. Each costs a double backward pass.
+        average_conv_kernel: averages the estimate over the positions of each convolution kernel.
+        hessian_every: steps between estimates. The others cost one backward and two forward passes.
+        hessian_beta: the decay rate of a running average of the estimates.
+        lr: scales each accepted step. The paper has 1.
+        weight_decay: adds `weight_decay / 2 * |x|^2` to the loss.
+        seed: of the probes. By default `torch.initial_seed()`.
+        backend: "auto", "cuda", "triton", "cpu" or "reference".
+    """
+
+    NAME = "AdaCubic"
+    SKIP_MESSAGE = (
+        "AdaCubic has skipped {} steps because the loss or its derivatives held NaN or inf; "
+        "see optimizer.skipped"
+    )
+    _region: Region | None = None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        eta1: float = 0.05,
+        eta2: float = 0.75,
+        alpha1: float = 2.5,
+        alpha2: float = 0.25,
+        kappa_easy: float = 0.01,
+        *,
+        xi0: float = 0.05,
+        xi_min: float = 1e-16,
+        xi_max: float = 1e3,
+        hutchinson_iters: int = 1,
+        average_conv_kernel: bool = False,
+        hessian_every: int = 1,
+        hessian_beta: float = 0.0,
+        lr: Value = 1.0,
+        weight_decay: float = 0.0,
+        seed: int | None = None,
+        backend: str = "auto",
+        **unknown: object,
+    ) -> None:
+        for name in unknown:
+            why = f" of the authors' code: {NOT_NEEDED[name]}" if name in NOT_NEEDED else ""
+            raise TypeError(f"AdaCubic does not take the argument {name!r}{why}")
+        if seed is not None and not isinstance(seed, int):
+            raise TypeError(f"seed must be an int or None, not {seed!r}")
+        seed = torch.initial_seed() if seed is None else seed
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "eta1": eta1,
+            "eta2": eta2,
+            "alpha1": alpha1,
+            "alpha2": alpha2,
+            "kappa_easy": kappa_easy,
+            "xi0": xi0,
+            "xi_min": xi_min,
+            "xi_max": xi_max,
+            "hutchinson_iters": hutchinson_iters,
+            "average_conv_kernel": average_conv_kernel,
+            "hessian_every": hessian_every,
+            "hessian_beta": hessian_beta,
+        }
+        # Compiled modules complain of the hooks with which a step finds the model.
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        super().__init__(params, defaults, backend, seed=(seed ^ seed >> 32) & 0xFFFFFFFF)
+
+    @torch.compiler.disable
+    def step(self, closure: Any = None) -> Any:
+        """Takes one step, and returns the loss that it started from.
+
+        The closure returns the loss and does not call `backward()`. It is called twice, with the
+        same random numbers. `p.grad` is neither read nor written.
+        """
+        region = self._locate()
+        if capturing(region.lead.home):
+            raise RuntimeError(
+                "a plain capture cannot replay dropout or follow hessian_every; use "
+                "`step = optimizer.graphed(loss_function)`, then `step(x, y)`"
+            )
+        if isinstance(closure, GraphedCall):
+            attempt = closure.step.run(closure.inputs)
+        else:
+            attempt = Attempt(closure, self._plan(), self._locate)
+            attempt.phases().run(region)
+        self._steps += 1
+        assert self._region
+        self._monitor.after_step(self._region.lead.home, self._skipped)
+        return self._region.control.loss.to(attempt.loss_dtype, copy=True)
+
+    def graphed(self, function: Callable[..., Tensor]) -> GraphedStep:
+        """Returns a function that takes a whole step by replaying CUDA graphs.
+
+            step = optimizer.graphed(lambda x, y: criterion(model(x), y))
+            loss = step(x, y)
+
+        `function` must get all that varies as tensor arguments, and must not wait for the GPU.
+        On other devices the steps are ordinary ones.
+        """
+        return GraphedStep(self, function)
+
+    @property
+    def last_step(self) -> LastStep | None:
+        """What the last step did, or None before the first."""
+        if self._region is None or self._steps == self._first_step:
+            return None
+        c = Control.of(self._region.buffer.clone())
+        return LastStep(c.loss, c.ratio, c.radius, c.nu, c.accepted.bool(), c.passes.long())
+
+    def _locate(self) -> Region:
+        self._sync()
+        if self._region is None:
+            raise RuntimeError("none of AdaCubic's parameters requires grad")
+        return self._region
+
+    def _plan(self) -> Plan:
+        groups, first = self._check_groups(self.param_groups), self.param_groups[0]
+        refresh = self._steps % first["hessian_every"] == 0
+        settings = {name: first.get(name, 0) for name in AdaCubicSettings._fields}
+        settings |= {"probes_done": 0, "probes": first["hutchinson_iters"] if refresh else 0}
+        return Plan(AdaCubicSettings(**settings), groups, first["average_conv_kernel"])
+
+    def _check_groups(self, groups: Sequence[Group]) -> list[Value]:
+        """Returns the groups' records, end to end."""
+        given = {name: number(name, common(groups, name), rule) for name, rule in RULES.items()}
+        flag("average_conv_kernel", common(groups, "average_conv_kernel"))
+        for low, high in (("eta1", "eta2"), ("xi_min", "xi0"), ("xi0", "xi_max")):
+            if given[low] > given[high]:
+                raise ValueError(f"{low}={given[low]} must not exceed {high}={given[high]}")
+        return [
+            number_or_tensor(name, group[name], options.NON_NEGATIVE)
+            for group in groups
+            for name in AdaCubicGroup._fields
+        ]
+
+    def _check_slot(self, slot: Slot) -> None:
+        if slot.sharding:
+            raise ValueError(
+                "AdaCubic cannot train sharded parameters (DTensor), which have no second "
+                "derivative; use DistributedDataParallel, or AdaCN"
+            )
+        if slot.dtype.itemsize < 4:
+            raise TypeError(
+                f"AdaCubic cannot train {slot.dtype} weights, which would round its steps away; "
+                "keep them in float32 and compute the loss under "
+                "torch.autocast(device, dtype=torch.bfloat16)"
+            )
+
+    def _state_shapes(self, param: Tensor) -> dict[str, Size]:
+        return {"hessian": param.shape} | dict.fromkeys(("estimates", *SHARED_STATE), Size())
+
+    def _make_buckets(self, members: list[list[Slot]]) -> list[AdaCubicBucket]:
+        backend, groups = self._fixed["backend"], len(self.param_groups)
+        self._region = Region(members, backend, groups) if members else None
+        return self._region.buckets if self._region else []
+
+    def _shared_state(self, entries: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
+        if self._region is None:
+            return {}
+        initial = {"xi": self.param_groups[0]["xi0"], "seed": self._fixed["seed"]}
+        views = {key: getattr(self._region.control, key) for key in SHARED_STATE}
+        for key, view in views.items():
+            sources = [entry[key] for entry in entries if key in entry]
+            edited = (source for source in sources if source is not view)
+            view.fill_(float(next(edited, view if sources else initial.get(key, 0))))
+        self._steps = self._first_step = int(views["step"])  # the host's copy, for hessian_every
+        return views
+
+    def _skipped(self) -> Tensor:
+        assert self._region
+        return self._region.control.skipped.clone()

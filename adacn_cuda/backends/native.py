@@ -1,0 +1,72 @@
+"""The compiled backends: CUDA and CPU kernels behind adacn_cuda._C."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .interface import Backend, Launch, Unavailable
+
+
+@functools.cache
+def _load() -> tuple[Any, str]:
+    try:
+        return importlib.import_module("adacn_cuda._C"), ""
+    except ModuleNotFoundError:
+        return None, "the compiled extension is not installed (`pip install .` builds it)"
+    except ImportError as error:
+        return None, f"the compiled extension does not load ({error}); reinstall the package"
+
+
+def extension() -> Any:
+    """The module, or None."""
+    return _load()[0]
+
+
+def _require() -> Any:
+    module, reason = _load()
+    if module is None:
+        raise Unavailable(reason)
+    return module
+
+
+def backend(name: str, call: Callable[..., None], where: Callable[[], int]) -> Backend:
+    """`where` gives the last argument of `call`: a device index, or a number of threads."""
+
+    def bind(bucket: Any) -> Launch:
+        words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in bucket.args]
+        args = (ctypes.c_int64 * (1 + len(words)))(0, *words)  # the launcher fills in the table
+        weights, state = (str(t).removeprefix("torch.") for t in (bucket.dtype, bucket.state_dtype))
+
+        def launch(bucket: Any, name: str, blocks: int) -> None:
+            table = bucket.table.sent.data_ptr()
+            call(name, weights, state, blocks, ctypes.addressof(args), table, where())
+
+        return launch
+
+    return Backend(name, bind)
+
+
+def load_cpu(device: torch.device) -> Backend:
+    if device.type != "cpu":
+        raise Unavailable("it needs parameters on the CPU")
+    return backend("cpu", _require().launch_cpu, torch.get_num_threads)
+
+
+def load_cuda(device: torch.device) -> Backend:
+    if device.type != "cuda":
+        raise Unavailable("it needs parameters on a CUDA device")
+    if torch.version.hip:
+        raise Unavailable("this is a ROCm build of torch")
+    module, index = _require(), device.index or 0
+    if not hasattr(module, "launch_cuda"):
+        raise Unavailable("the extension was built without nvcc")
+    if obstacle := module.cuda_obstacle(index):
+        raise Unavailable(
+            f"{obstacle}. It needs a GPU and driver that its CUDA toolkit supports; "
+            "ADACN_NVCC=/path/to/nvcc builds it with another"
+        )
+    return backend("cuda", module.launch_cuda, lambda: index)

@@ -1,0 +1,70 @@
+"""AdaCubic's trust region: its scalars, and the passes that span all buckets."""
+
+import math
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import backends
+from .buckets import AdaCubicBucket
+from .records import POINTS, Control
+from .slots import Slot
+
+
+class Region:
+    def __init__(self, members: Sequence[Sequence[Slot]], backend: str, groups: int) -> None:
+        self.buckets = [AdaCubicBucket(slots, groups) for slots in members]
+        self.buckets.sort(key=lambda bucket: bucket.home.type == "cpu")
+        self.lead = self.buckets[0]  # its device takes the decisions
+        self.devices = {bucket.device for bucket in self.buckets}
+        self._remote = [bucket for bucket in self.buckets if bucket.home != self.lead.home]
+        self.buffer = torch.zeros(
+            len(Control._fields) + POINTS, dtype=torch.float64, device=self.lead.home
+        )
+        self.control = Control.of(self.buffer)
+        narrow = any(bucket.dtype == torch.float32 for bucket in self.buckets)
+        self.tiny = 1e-30 if narrow else 1e-150
+
+        chosen = [backends.choose(backend, bucket.device) for bucket in self.buckets]
+        if any(choice.name == "reference" for choice in chosen):  # it solves for all at once
+            chosen = [backends.choose("reference", bucket.device) for bucket in self.buckets]
+        partials = self.buffer.new_zeros(sum(b.tiling.tiles for b in self.buckets), POINTS)
+        first = 0
+        for bucket, choice in zip(self.buckets, chosen, strict=True):
+            bucket.join(choice, self.buffer, partials, first)
+            first += bucket.tiling.tiles
+        self.lead.peers = [weakref.proxy(bucket) for bucket in self.buckets]
+        self.probes: dict[Tensor, Tensor] = {
+            slot.param: bucket.view(bucket.args.gradient, i)
+            for bucket in self.buckets
+            for i, slot in enumerate(bucket.slots)
+        }
+        self.seeded_from: object = None  # the process group whose seed it has
+
+    def run(self, *passes: str) -> None:
+        for bucket in self.buckets:
+            bucket.run(*passes)
+
+    def share(self) -> None:
+        for bucket in self._remote:
+            bucket.args.control.copy_(self.buffer)
+
+    def decide(self, name: str) -> None:
+        """Runs a one-block pass over every bucket's records."""
+        for bucket in self._remote:
+            bucket.partials_there.copy_(bucket.args.partials)
+        self.lead.run(name)
+        self.share()
+
+    def solve(self, kappa: float) -> None:
+        """Launches as many passes as the widest bracket needs. Spare ones return at once.
+
+        |s| changes no faster than the shift does, so a cell of ratio 1 + kappa is narrow enough.
+        """
+        cells = -2 * math.log(self.tiny) / math.log1p(kappa)
+        self.decide("adacubic_bracket")
+        for _ in range(math.ceil(math.log(cells, POINTS - 1))):
+            self.run("adacubic_measure")
+            self.decide("adacubic_narrow")

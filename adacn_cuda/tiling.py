@@ -1,0 +1,95 @@
+"""Cuts a list of tensors into the tiles that kernels take, one per block."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .records import THREADS, TILE, Entry
+from .sharding import first_index
+from .slots import Slot
+
+ALIGNMENT = 16  # elements: a cache line of float32
+
+
+class Rows(NamedTuple):
+    """How a tensor is seen: `count` rows of `width` consecutive elements."""
+
+    count: int  # type: ignore[assignment]
+    width: int
+    split: bool  # whether a row is spread over tiles, so that its sums need a pass of their own
+    whole: bool  # whether its one row is the whole parameter
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    """`value`, and the multiplier and shift that divide any 31-bit number by it."""
+    shift = 31 + (value - 1).bit_length()
+    return value, ceil_div(1 << shift, value), shift
+
+
+def _lanes(width: int, dtype: torch.dtype) -> int:
+    """The fewest threads whose registers hold a row, but enough to fill a 32-byte sector."""
+    held = 4 if dtype == torch.float64 else TILE // THREADS
+    needed = max(ceil_div(width, held), 2 if width * dtype.itemsize > 16 else 1)
+    return min(1 << (needed - 1).bit_length(), THREADS)
+
+
+def _tiles(rows: Rows, lanes: int) -> int:
+    if rows.split or not rows.width:
+        return rows.count * ceil_div(rows.width, TILE)
+    return ceil_div(rows.count, THREADS // lanes)
+
+
+class Tiling:
+    """Tiles of split rows come first, so that the dot pass is a launch over a prefix."""
+
+    def __init__(self, slots: Sequence[Slot], rows: Sequence[Rows]) -> None:
+        lanes = [
+            THREADS if r.split else _lanes(r.width, slot.dtype)
+            for slot, r in zip(slots, rows, strict=True)
+        ]
+        counts = list(map(_tiles, rows, lanes))
+        order = sorted(range(len(slots)), key=lambda i: not rows[i].split)
+        self.owners = torch.tensor(order, dtype=torch.int32).repeat_interleave(
+            torch.tensor([counts[i] for i in order])
+        )
+        first_tiles, self.tiles = [0] * len(slots), 0
+        for i in order:
+            first_tiles[i] = self.tiles
+            self.tiles += counts[i]
+        self.split_tiles = sum(count for count, r in zip(counts, rows, strict=True) if r.split)
+
+        self.ranges = [(first_tiles[i], counts[i], i) for i in range(len(slots))]
+        self.entries: list[Entry] = []
+        self.size = self.rows = 0
+        for i, (slot, r) in enumerate(zip(slots, rows, strict=True)):
+            chunks = max(ceil_div(r.width, TILE), 1) if r.split else 0
+            first_range = i if r.whole else len(self.ranges)
+            if r.split and not r.whole:
+                self.ranges += [(first_tiles[i] + k * chunks, chunks, i) for k in range(r.count)]
+            window = max(slot.shape[2:].numel(), 1)
+            self.entries.append(
+                Entry(
+                    self.size,
+                    r.count,
+                    r.width,
+                    first_tiles[i],
+                    chunks,
+                    lanes[i],
+                    self.rows,
+                    first_range,
+                    slot.group,
+                    slot.ordinal,
+                    first_index(slot.param),
+                    slot.position,
+                    window,
+                    *_divisor(slot.shape[1] if slot.channels_last else 1),
+                    *_divisor(window if slot.channels_last else 1),
+                )
+            )
+            self.size += ceil_div(slot.numel, ALIGNMENT) * ALIGNMENT
+            self.rows += r.count

@@ -1,0 +1,64 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import emulator
+from helpers import GPU, Target
+
+from adacn_cuda import backends
+
+backends.LOADERS["emulated"] = emulator.load
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.backends.cudnn.allow_tf32 = False
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def _param(backend, device):
+    marks = [pytest.mark.gpu] if device == "cuda" else []
+    return pytest.param(Target(backend, device), id=backend, marks=marks)
+
+
+NATIVE = [_param("cpu", "cpu"), _param("cuda", "cuda")]
+TRITON = _param("triton", "cuda" if GPU else "cpu")
+KERNELS = [*NATIVE, _param("emulated", "cpu"), TRITON]
+
+
+@pytest.fixture(params=[*KERNELS, _param("reference", "cpu")])
+def target(request):
+    """Every backend."""
+    return request.param
+
+
+@pytest.fixture(params=KERNELS)
+def kernels(request):
+    """Every backend but the reference."""
+    return request.param
+
+
+@pytest.fixture(params=[*NATIVE, *([TRITON] if GPU else [])])
+def fast(request):
+    """The backends that run at full speed here, for long runs and for logic above the kernels."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not GPU:
+        pytest.skip("needs a GPU")

@@ -1,0 +1,1 @@
+"""The passes of csrc/, in Triton."""
