@@ -118,6 +118,7 @@ class Control(NamedTuple):
     valid: Tensor
     stage: Tensor
     unit: Tensor
+    norm: Tensor
     base: Tensor
     least: Tensor
     may_fill: Tensor

@@ -25,7 +25,7 @@ struct Control {
   double xi, step, seed, skipped;
   double loss, trial_loss, ratio, radius, nu, accepted, passes;
   double valid, stage;
-  double unit;         // scales the gradient to norm 1
+  double unit, norm;   // scales the gradient to this norm: 1, unless it is extreme
   double base;         // the least H where g is not 0
   double least;        // the least H
   double may_fill;     // whether the first point is the least shift allowed, with `least` < 0

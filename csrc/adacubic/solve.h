@@ -82,6 +82,7 @@ struct Bracket {
     c.least = finite_or_zero(all.at[kLeast]);
     c.base = flat ? c.least : all.at[kBase];
     c.unit = 1 / larger(smaller(norm, 1 / tiny), tiny);
+    c.norm = norm * c.unit;
     const double slope = c.unit * c.radius;
     const double allowed =
         smaller(larger((c.base - smaller(c.least, 0.0)) * slope, tiny), kLargest<double> / 2);
@@ -91,7 +92,7 @@ struct Bracket {
     const double needed = flat ? 0 : larger((reach - slack) * slope, all.at[kFaintest] * c.unit);
     const double low = larger(allowed, needed);
     c.may_fill = c.least < 0 && allowed >= needed;
-    spread_points(c, low, larger(low, norm * c.unit));
+    spread_points(c, low, larger(low, c.norm));
   }
 };
 
@@ -138,7 +139,7 @@ struct Measure {
 
 // Interpolates phi = 1 / |t| in the cell [a, a + 1] where it crosses 1, and returns an upper bound
 // on phi there. phi is concave, so the chord gives |t| <= 1, and the neighbouring chords, extended,
-// pass above it. So does the ray from the origin.
+// pass above it. So does the ray from the origin. Far to the right, phi's slope tends to 1 / |g'|.
 KERNEL_FN double interpolate(Control& c, const double* phi, int a) {
   const double* u = c.points;
   const int b = a + 1;
@@ -149,10 +150,8 @@ KERNEL_FN double interpolate(Control& c, const double* phi, int a) {
     const double rise = phi[a] * (1 + 1e-5) - phi[a - 1];
     bound = smaller(bound, phi[a] + rise * (c.shift - u[a]) / (u[a] - u[a - 1]));
   }
-  if (b + 1 < kPoints) {
-    bound = smaller(bound, phi[b] - (phi[b + 1] - phi[b]) * (u[b] - c.shift) / (u[b + 1] - u[b]));
-  }
-  return bound;
+  const double beyond = b + 1 < kPoints ? (phi[b + 1] - phi[b]) / (u[b + 1] - u[b]) : 1 / c.norm;
+  return smaller(bound, phi[b] - beyond * (u[b] - c.shift));
 }
 
 // One block: keeps the cell that holds the root, and stops once the tolerance is certain.
