@@ -49,11 +49,11 @@ def compare(
     for task, ax in zip(tasks, axes, strict=True):
         rows, drawn = [], []
         for recipe in recipes:
-            found = search(store, task, recipe)
+            found = search(store, task, recipe, seeds)
             results = store.results(Run(task, recipe, found.best_lr), seeds)
             above = report.percent([result.above_theta for result in results])
             rows.append([recipe, f"{found.best_lr:g}", _test_scores(results), found.width(), above])
-            scores = {lr: found.trials[lr].final.validation for lr in sorted(found.trials)}
+            scores = dict(sorted(found.scores.items()))
             ax.semilogx(list(scores), list(scores.values()), marker=".", label=recipe)
             drawn += [score for score in scores.values() if score is not None]
         ax.set(title=task.name, xlabel="lr", ylabel=f"validation {task.metric}")
@@ -67,7 +67,7 @@ def compare(
 def sweep(store: Store, tasks: Sequence[Task], seeds: int) -> None:
     """Every scope and eps, at the defaults' best lr and at four times that."""
     for task in tasks:
-        best = search(store, task, "adacn").best_lr
+        best = search(store, task, "adacn", seeds).best_lr
         rows = []
         for scope in SCOPES:
             for eps in EPSILONS:
@@ -85,7 +85,7 @@ def precision(store: Store, tasks: Sequence[Task], seeds: int) -> None:
     """AdaCN with bfloat16 state, and with bfloat16 weights, at float32's best lr."""
     rows = []
     for task in tasks:
-        lr = search(store, task, "adacn").best_lr
+        lr = search(store, task, "adacn", seeds).best_lr
         runs = [
             Run(task, "adacn", lr),
             Run(task, "adacn:state_dtype=bfloat16", lr),

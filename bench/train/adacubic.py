@@ -1,5 +1,6 @@
 """AdaCubic's experiment: beside its authors' code, and under bfloat16 autocast."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -34,11 +35,11 @@ def compare(
                 scores[-1] = scores[0]
             pace = fmean(result.final.seconds / result.final.epoch for result in results)
             rejected = report.percent([result.rejected for result in results])
-            rows.append([label, *scores, f"{pace:.1f}", rejected])
+            rows.append([label, *scores, f"{pace:.1f}", rejected, _passes(results)])
             _draw(by_epoch, task, results, "epoch", task.epochs, label)
             _draw(by_time, task, results, "seconds", budget, label)
         times = [f"{task.epochs} epochs", f"{budget / 2:.0f} s", f"{budget:.0f} s"]
-        header = ["optimizer", *times, "s per epoch", "rejected"]
+        header = ["optimizer", *times, "s per epoch", "rejected", "solves, by passes"]
         report.print_table(f"{task.name}: test {task.metric} after", header, rows)
     report.save(figure, store.folder / "adacubic.png")
 
@@ -53,6 +54,13 @@ def _score_at(results: Sequence[Result], axis: str, limit: float) -> str:
             return ""
         scores.append(points[-1].test)
     return report.spread(scores)
+
+
+def _passes(results: Sequence[Result]) -> str:
+    totals: Counter[int] = Counter()
+    for result in results:
+        totals.update(dict(enumerate(result.passes or [])))
+    return ", ".join(f"{passes}: {count}" for passes, count in sorted(totals.items()) if count)
 
 
 def _draw(

@@ -53,6 +53,7 @@ class Result:
     curve: list[Point] = field(default_factory=list)
     above_theta: float | None = None  # AdaCN: the share of weights, averaged over the run
     rejected: float | None = None  # AdaCubic: the share of steps
+    passes: list[int] | None = None  # AdaCubic: how many dual solves took 0, 1, 2... passes
 
     @property
     def final(self) -> Point:
@@ -62,6 +63,10 @@ class Result:
 def lr_factor(progress: float) -> float:
     """The schedule of every optimizer with a learning rate: linear warm-up, then a cosine."""
     return min(progress / WARMUP_SHARE, 1.0) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _mean(samples: list[float]) -> float | None:
+    return round(fmean(samples), 4) if samples else None
 
 
 class Trainer:
@@ -89,7 +94,8 @@ class Trainer:
         self.step = 0
         self.seconds = 0.0
         self.curve: list[Point] = []
-        self.probes: list[float] = []
+        # Samples of the optimizer's diagnostics, by the names of Result's fields.
+        self.probes: dict[str, list[float]] = {"above_theta": [], "rejected": [], "passes": []}
 
     def fit(self, checkpoint: Path) -> Result:
         if checkpoint.exists():
@@ -97,10 +103,9 @@ class Trainer:
         with tqdm(desc=str(self.run), total=self.steps, initial=self.step, leave=False) as bar:
             while self._train_epoch(bar):
                 self._save(checkpoint)
-        share = round(fmean(self.probes), 4) if self.probes else None
-        if self.name in optimizers.CUBIC:
-            return Result(self.curve, rejected=share)
-        return Result(self.curve, above_theta=share)
+        above_theta, rejected, passes = self.probes.values()
+        counts = torch.tensor(passes).bincount().tolist() if passes else None
+        return Result(self.curve, _mean(above_theta), _mean(rejected), counts)
 
     def _train_epoch(self, bar: tqdm) -> bool:
         """Returns whether the run goes on."""
@@ -119,7 +124,7 @@ class Trainer:
                     self._record(None, None)
                     return False
                 if self.name.startswith("adacn"):
-                    self.probes.append(optimizers.share_above_theta(self.optimizer))
+                    self.probes["above_theta"].append(optimizers.share_above_theta(self.optimizer))
             if self.step in marks:
                 self._record(self._score(self.data.validation), self._score(self.data.test))
                 bar.set_postfix(validation=self.curve[-1].validation)
@@ -149,7 +154,8 @@ class Trainer:
             with contextlib.redirect_stdout(io.StringIO()):  # it prints on every uphill step
                 return optimizer.step(authors.closure(optimizer, lambda: self._loss(batch)))
         loss = optimizer.step(lambda: self._loss(batch))
-        self.probes.append(1.0 - float(optimizer.last_step.accepted))
+        self.probes["rejected"].append(1.0 - float(optimizer.last_step.accepted))
+        self.probes["passes"].append(int(optimizer.last_step.passes))
         return loss
 
     def _logits(self, x: Tensor) -> Tensor:

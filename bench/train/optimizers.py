@@ -39,7 +39,7 @@ def first_lr(recipe: str, task: Task) -> float:
     """Where the search for a learning rate starts."""
     name, _ = parse(recipe)
     # torch's SGD sums gradients where AdaCN averages them, so its steps are ten times as long.
-    starts = {"sgd": task.lr / 10, "adamw": 4e-3, "adabound": 4e-3, "apollo": task.lr / 10}
+    starts = {"sgd": task.lr / 10, "apollo": task.lr / 10, "adabound": task.lr / 100, "adamw": 4e-3}
     return starts.get(name, task.lr)
 
 
@@ -66,6 +66,8 @@ def build(
         from pytorch_optimizer import AdaBound, ApolloDQN
 
         if name == "adabound":
+            # Its bounds close in on final_lr, so that is tuned with lr, at their default ratio.
+            options.setdefault("final_lr", 100 * options["lr"])
             return AdaBound(params, weight_decouple=False, **options)
         return ApolloDQN(params, warmup_steps=0, **options)  # the loop warms every optimizer up
 

@@ -31,7 +31,7 @@ class Store:
         for record in map(json.loads, path.read_text().splitlines() if path.exists() else []):
             if record["key"] == key:
                 curve = [Point(*point) for point in record["curve"]]
-                return Result(curve, record.get("above_theta"), record.get("rejected"))
+                return Result(curve, *map(record.get, ("above_theta", "rejected", "passes")))
 
         self.folder.mkdir(parents=True, exist_ok=True)
         checkpoint = self.folder / f"{key}.pt"

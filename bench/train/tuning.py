@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 
 from . import optimizers
-from .loop import Result, Run
+from .loop import Run
 from .store import Store
 from .tasks import Task
 
@@ -15,11 +16,11 @@ MAX_TRIALS = 8
 @dataclass(frozen=True)
 class Search:
     task: Task
-    trials: dict[float, Result]  # by learning rate, each twice the one before
+    scores: dict[float, float | None]  # means over seeds, by learning rate, on a grid of doublings
 
     @property
     def merits(self) -> dict[float, float]:
-        return {lr: self.task.merit(self.trials[lr].final.validation) for lr in sorted(self.trials)}
+        return {lr: self.task.merit(score) for lr, score in sorted(self.scores.items())}
 
     @property
     def best_lr(self) -> float:
@@ -45,12 +46,14 @@ class Search:
         return f"{'' if closed_below and closed_above else '≥ '}{2 ** (down + up):.1f}x"
 
 
-def search(store: Store, task: Task, recipe: str) -> Search:
+def search(store: Store, task: Task, recipe: str, seeds: int) -> Search:
     """Double and halve lr until both ends are more than TOLERANCE behind the best."""
     found = Search(task, {})
     lr = optimizers.first_lr(recipe, task)
     for _ in range(MAX_TRIALS):
-        found.trials[lr] = store.result(Run(task, recipe, lr))
+        finals = [result.final for result in store.results(Run(task, recipe, lr), seeds)]
+        scores = [final.validation for final in finals if final.validation is not None]
+        found.scores[lr] = fmean(scores) if len(scores) == seeds else None
         merits = found.merits
         best = max(merits.values())
         ends = [(min(merits), 0.5), (max(merits), 2.0)]
