@@ -82,7 +82,9 @@ def _batch_norm(node: Any, results: Gradients, grads: Gradients) -> Gradients | 
         )
         dw = (p * gy).sum((0, *range(2, x.ndim)), dtype=w.dtype)
         centred, wr = x - mean.view(shape), w * r / count
-        dgy = torch.addcmul(ub.view(shape), centred, (uw * r).view(shape)).addcmul_(p, w.view(shape))
+        dgy = torch.addcmul(ub.view(shape), centred, (uw * r).view(shape)).addcmul_(
+            p, w.view(shape)
+        )
         by_gy = (uw - wr * ux_n) * r  # dx = by_gy P(gy) - wr (gy_n p + dw n)
         by_centred = -(by_gy * gy_n / count + wr * dw) * r
         dx = torch.addcmul((by_gy * gy_sum / -count).view(shape), centred, by_centred.view(shape))

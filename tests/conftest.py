@@ -1,11 +1,13 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    np.seterr(all="ignore")  # the interpreter computes both sides of a select
 
 import emulator
 from helpers import GPU, Target
@@ -24,6 +26,25 @@ settings.load_profile("seeded")
 torch.backends.cudnn.allow_tf32 = False
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def _speed_up_the_interpreter():
+    """It patches triton.language again for every helper call, which is most of its time."""
+    from triton.runtime import interpreter
+
+    ordinary, seen = interpreter.InterpretedFunction.__call__, set()
+
+    def call(self, *args, **kwargs):
+        if self in seen:
+            return self.rewrite()(*args, **kwargs)
+        seen.add(self)
+        return ordinary(self, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call
+
+
+if not GPU:
+    _speed_up_the_interpreter()
 
 
 def _param(backend, device):
