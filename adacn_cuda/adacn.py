@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -175,6 +175,9 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
                 flag("maximize", group["maximize"]),
             )
         return values
+
+    def _common_options(self) -> Iterable[str]:
+        return "scope", "max_grad_norm", *(["eps"] if self._fixed["scope"] == "global" else [])
 
     def _check_slot(self, slot: Slot) -> None:
         if slot.dtype == torch.float64 and self._fixed["state_dtype"]:

@@ -1,7 +1,7 @@
 """AdaCubic (Tsingalis, Kotropoulos and Briat 2026, arXiv:2604.09437)."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -135,6 +135,9 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
 
         The closure returns the loss and does not call `backward()`. It is called twice, with the
         same random numbers. `p.grad` is neither read nor written.
+
+        To accumulate gradients, pass a list of closures. Their losses are added up, and only one
+        is differentiated at a time.
         """
         region = self._locate()
         if capturing(region.lead.home):
@@ -181,7 +184,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         groups, first = self._check_groups(self.param_groups), self.param_groups[0]
         refresh = self._steps % first["hessian_every"] == 0
         settings = {name: first.get(name, 0) for name in AdaCubicSettings._fields}
-        settings |= {"probes_done": 0, "probes": first["hutchinson_iters"] if refresh else 0}
+        settings["probes"] = first["hutchinson_iters"] if refresh else 0
         return Plan(AdaCubicSettings(**settings), groups, first["average_conv_kernel"])
 
     def _check_groups(self, groups: Sequence[Group]) -> list[Value]:
@@ -196,6 +199,9 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
             for group in groups
             for name in AdaCubicGroup._fields
         ]
+
+    def _common_options(self) -> Iterable[str]:
+        return *RULES, "average_conv_kernel"
 
     def _check_slot(self, slot: Slot) -> None:
         if slot.sharding:

@@ -1,6 +1,7 @@
 """One AdaCubic step, in three phases that can each be captured in a CUDA graph."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .closure import USAGE, Closure, RandomState
-from .derivatives import Derivatives
+from .derivatives import ByParameter, Derivatives, add_into
 from .records import AdaCubicSettings, Value
 from .region import Region
 from .table import GRADIENTS, PRODUCTS
@@ -43,7 +44,7 @@ class Attempt:
         """`locate` is called after the closure, since a forward pass may move the weights."""
         self._second_order = plan.settings.probes > 0
         self.closure = Closure(closure, self._second_order)
-        self._plan, self._locate = plan, locate
+        self._plan, self._settings, self._locate = plan, plan.settings, locate
         self._surveyed = False
         self.ranks: Any = None  # the process group to average over
 
@@ -51,7 +52,14 @@ class Attempt:
         return Phases(self._propose, self._judge, self._settle)
 
     def _propose(self) -> None:
-        region = self._region = self._estimate()
+        self._region = self._locate()
+        try:
+            with self.closure.paths():
+                self._estimate()
+        finally:
+            for bucket in self._region.buckets:
+                bucket.table.release()
+        region = self._region
         if self.ranks is not None:
             self._average_over_ranks()
         if self._second_order and self._plan.average_conv_kernel:
@@ -64,7 +72,7 @@ class Attempt:
 
     def _judge(self) -> None:
         trial_loss = self._region.control.trial_loss
-        trial_loss.copy_(self.closure.again().reshape(()))
+        trial_loss.copy_(self.closure.again())
         if self.ranks is not None:
             dist.all_reduce(trial_loss.div_(self.ranks.size()), group=self.ranks)
         self._region.decide("adacubic_verdict")
@@ -84,52 +92,55 @@ class Attempt:
         torch.autograd.graph.increment_version(self.moved)
         torch.clear_autocast_cache()
 
-    def _estimate(self) -> Region:
+    def _estimate(self) -> None:
         """Leaves the loss, gradient and Hessian sample in the region's buffers."""
-        region = self._locate()
-        try:
-            with self.closure.paths():
-                loss = self.closure.first(region.probes)
-                region = self._locate()
-                params = [param for param in region.probes if param.requires_grad]
-                self._join_ranks(region)
-                derivatives = Derivatives(loss, params, self._second_order)
-                self._gather(region, derivatives, params)
-        finally:
-            for bucket in region.buckets:
-                bucket.table.release()
-        region.control.loss.copy_(loss.detach().reshape(()))
-        self.loss_dtype = loss.dtype
-        return region
-
-    def _gather(self, region: Region, derivatives: Derivatives, params: list[Tensor]) -> None:
-        settings = self._plan.settings._replace(
-            share=1 if self.ranks is None else 1 / self.ranks.size(),
-            noise=derivatives.noise,
-            tiny=region.tiny,
-        )
-
-        def send(array: int, tensors: dict[Tensor, Tensor | None], probes_done: int) -> None:
-            values = [*settings._replace(probes_done=probes_done), *self._plan.groups]
-            for bucket in region.buckets:
-                bucket.table.point(array, [tensors.get(param) for param in bucket.table.params])
-                bucket.table.send(values)
-
+        gradients: ByParameter = {}
+        losses = [self._add_part(i, gradients) for i in range(len(self.closure.parts))]
+        region, loss = self._region, reduce(torch.add, losses)
+        self.moved = [p for p in gradients if self.ranks is not None or gradients[p] is not None]
+        if not self.moved:
+            raise RuntimeError(f"the loss depends on none of AdaCubic's parameters. {USAGE}")
         for bucket in region.buckets:
             bucket.table.stage_weights()
-        send(GRADIENTS, derivatives.gradients, 0)
-        active = [param for bucket in region.buckets for param in bucket.table.active()]
-        if not active and self.ranks is None:
-            raise RuntimeError(f"the loss depends on none of AdaCubic's parameters. {USAGE}")
-        self.moved = active if self.ranks is None else params
+        self._send()
+        region.run("adacubic_gather")
+        region.control.loss.copy_(loss)
+        self.loss_dtype = loss.dtype
+
+    def _add_part(self, index: int, gradients: ByParameter) -> Tensor:
+        loss = self.closure.first(self.closure.parts[index], self._region.probes)
+        region = self._locate()
+        if index and region is not self._region:
+            raise RuntimeError("a closure changed the parameters in the middle of a step")
+        self._region = region
+        self._join_ranks(region)
+        params = [param for param in region.probes if param.requires_grad]
+        derivatives = Derivatives(loss, params, self._second_order)
+        self._settings = self._settings._replace(
+            share=1 if self.ranks is None else 1 / self.ranks.size(),
+            noise=max(derivatives.noise, self._settings.noise),
+            tiny=region.tiny,
+        )
+        add_into(gradients, derivatives.gradients)
+        self._point(GRADIENTS, gradients)
         region.share()
-        probes = [region.probes[param] for param in params]
-        for done in range(1, int(settings.probes) + 1):
+        probes, count = [region.probes[param] for param in params], int(self._settings.probes)
+        for probe in range(count):
+            self._settings = self._settings._replace(probe=probe, adds=index + probe > 0)
+            self._send()
             region.run("adacubic_probe")
-            send(PRODUCTS, derivatives.product(probes, last=done == settings.probes), done)
-            region.run("adacubic_gather")
-        if not self._second_order:
-            region.run("adacubic_gather")
+            self._point(PRODUCTS, derivatives.product(probes, last=probe == count - 1))
+            self._send()
+            region.run("adacubic_accumulate")
+        return loss.detach().reshape(())
+
+    def _point(self, array: int, tensors: ByParameter) -> None:
+        for bucket in self._region.buckets:
+            bucket.table.point(array, [tensors.get(param) for param in bucket.table.params])
+
+    def _send(self) -> None:
+        for bucket in self._region.buckets:
+            bucket.table.send([*self._settings, *self._plan.groups])
 
     def _join_ranks(self, region: Region) -> None:
         """autograd.grad never reaches DDP's reducer, so the averaging falls to us."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from operator import is_
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -29,6 +29,7 @@ class FlatOptimizer(Optimizer, Generic[B]):
     def __init__(self, params: ParamsT, defaults: Group, backend: str, **fixed: Any) -> None:
         backends.check_name(backend)
         self._fixed = {"backend": backend, **fixed}  # options that checkpoints leave alone
+        self._monitor = SkipMonitor(self.SKIP_MESSAGE)
         self._start_empty()
         self._check_groups([defaults])
         self._constructed = False
@@ -39,6 +40,10 @@ class FlatOptimizer(Optimizer, Generic[B]):
     # What a subclass provides.
 
     def _check_groups(self, groups: Sequence[Group]) -> object:
+        raise NotImplementedError
+
+    def _common_options(self) -> Iterable[str]:
+        """The options that hold for the whole optimizer."""
         raise NotImplementedError
 
     def _check_slot(self, slot: Slot) -> None:
@@ -78,6 +83,9 @@ class FlatOptimizer(Optimizer, Generic[B]):
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             options.check_keys(param_group, self.defaults.keys(), self.NAME)
+            if self._constructed:  # these may have been edited or loaded since
+                for name in self._common_options():
+                    param_group.setdefault(name, self.param_groups[0][name])
         super().add_param_group(param_group)
         try:
             self._check_groups([self.param_groups[0], param_group])
@@ -108,10 +116,11 @@ class FlatOptimizer(Optimizer, Generic[B]):
             for old, new in zip(before, self.param_groups, strict=True):
                 for key, value in old.items():
                     if isinstance(value, Tensor) and key in self.defaults:  # graphs may follow it
-                        new[key] = value.detach().fill_(float(new[key]))
+                        value.detach().fill_(float(new[key]))
+                        new[key] = value
             self.state = defaultdict(dict, entries)
             self._sync()
-            self._monitor = SkipMonitor(self.SKIP_MESSAGE, self.skipped.item())
+            self._monitor = self._fresh_monitor()
 
         with (
             self.register_load_state_dict_pre_hook(withhold),
@@ -122,7 +131,12 @@ class FlatOptimizer(Optimizer, Generic[B]):
     def __getstate__(self) -> dict[str, Any]:
         self._sync()
         state = defaultdict(dict, checkpoint.export(self.state))
-        return {**super().__getstate__(), "state": state, "_fixed": self._fixed}
+        return {
+            **super().__getstate__(),
+            "state": state,
+            "_fixed": self._fixed,
+            "_monitor": self._fresh_monitor(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -139,8 +153,10 @@ class FlatOptimizer(Optimizer, Generic[B]):
         self._members: list[list[Tensor]] = []
         self._stateless: list[Tensor] = []
         self._watched: State | None = None
-        self._monitor = SkipMonitor(self.SKIP_MESSAGE)
         self._generation = 0
+
+    def _fresh_monitor(self) -> SkipMonitor:
+        return SkipMonitor(self.SKIP_MESSAGE, known=self.skipped.item())
 
     def _check_checkpoint(self, saved: dict[str, Any]) -> dict[Tensor, Any]:
         if not {"state", "param_groups"} <= saved.keys():

@@ -152,7 +152,16 @@ class AdaCubicBucket(Bucket):
         super().__init__(slots, [Rows(1, slot.numel, True, True) for slot in slots], 3, values)
         self.state_dtype = self.dtype
         self.work = self._flat(2 * self.tiling.size, self.dtype)  # one buffer, for one all-reduce
-        per_tile = ("probe", "gather", "average", "survey", "measure", "trial", "settle")
+        per_tile = (
+            "probe",
+            "accumulate",
+            "gather",
+            "average",
+            "survey",
+            "measure",
+            "trial",
+            "settle",
+        )
         self.blocks = {f"adacubic_{name}": self.tiling.tiles for name in per_tile}
         self.blocks |= {f"adacubic_{name}": 1 for name in ("bracket", "narrow", "verdict")}
 

@@ -5,7 +5,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -52,12 +52,19 @@ class RandomState:
             now.restore()
 
 
+def _without_backward(function: Any) -> Callable[[], Any]:
+    if not callable(function):
+        raise TypeError(f"AdaCubic.step() needs a closure. {USAGE}")
+    takes_backward = "backward" in inspect.signature(function).parameters
+    return partial(function, backward=False) if takes_backward else function
+
+
 class Closure:
-    def __init__(self, function: Callable[..., Any] | None, second_order: bool) -> None:
-        if not callable(function):
-            raise TypeError(f"AdaCubic.step() needs a closure. {USAGE}")
-        takes_backward = "backward" in inspect.signature(function).parameters
-        self._function = partial(function, backward=False) if takes_backward else function
+    """A function that returns the loss, or several whose losses add up to it."""
+
+    def __init__(self, given: Any, second_order: bool) -> None:
+        parts = given if isinstance(given, (list, tuple)) and given else [given]
+        self.parts = list(map(_without_backward, parts))
         self._second_order = second_order
         self.modules: dict[nn.Module, None] = {}  # those that it runs, in order
         self._norms: list[_BatchNorm] = []
@@ -106,10 +113,10 @@ class Closure:
                         self._copies[id(buffer)] = buffer.detach().clone()
                     self._buffers.append((module, name, self._copies[id(buffer)]))
 
-    def first(self, params: Iterable[Tensor]) -> Tensor:
-        """The loss, with its graph. Call it under `paths()`."""
+    def first(self, part: Callable[[], Any], params: Iterable[Tensor]) -> Tensor:
+        """One part of the loss, with its graph. Call it under `paths()`."""
         grads = [(p, p.grad, p.grad._version if p.grad is not None else 0) for p in params]
-        loss = self._call()
+        loss = _call(part)
         for param, grad, version in grads:
             if (now := param.grad) is not None and (now is not grad or now._version != version):
                 raise RuntimeError(f"AdaCubic's closure called backward() itself. {USAGE}")
@@ -133,8 +140,9 @@ class Closure:
             for module, name, copy in self._buffers:
                 stack.callback(module._buffers.__setitem__, name, module._buffers[name])
                 module._buffers[name] = copy
-            return self._call().detach()
+            return reduce(torch.add, (_call(part).detach().reshape(()) for part in self.parts))
 
-    def _call(self) -> Any:
-        torch.clear_autocast_cache()  # an outer autocast holds casts of the weights as they were
-        return self._function()
+
+def _call(part: Callable[[], Any]) -> Any:
+    torch.clear_autocast_cache()  # an outer autocast holds casts of the weights as they were
+    return part()

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from .shortcuts import SHORTCUTS
+from .shortcuts import SHORTCUTS, Gradients
 
-Gradients = Sequence[Tensor | None]
+ByParameter = dict[Tensor, Tensor | None]
 NO_SECOND_DERIVATIVE = (
     "AdaCubic needs second derivatives, and {} has none. Write that part of the model with "
     "ordinary torch operations, or use AdaCN"
@@ -59,6 +59,15 @@ def _differentiating(loss: Tensor) -> Iterator[None]:
         raise
 
 
+def add_into(totals: ByParameter, gradients: ByParameter) -> None:
+    """Not in place, since autograd may return one tensor for several parameters."""
+    for param, gradient in gradients.items():
+        total = totals.get(param)
+        if gradient is not None:
+            total = gradient.detach() if total is None else total + gradient.detach()
+        totals[param] = total
+
+
 class Derivatives:
     def __init__(self, loss: Tensor, params: Sequence[Tensor], second_order: bool) -> None:
         self._loss, self._params = loss, params
@@ -86,7 +95,7 @@ class Derivatives:
             eps = max(eps, TF32_EPS * AVERAGING)
         return 2 * eps
 
-    def product(self, probes: Sequence[Tensor], last: bool) -> dict[Tensor, Tensor | None]:
+    def product(self, probes: Sequence[Tensor], last: bool) -> ByParameter:
         """The Hessian times a vector, which has one part for each parameter."""
         grads = self.gradients.values()
         pairs = [
@@ -97,6 +106,6 @@ class Derivatives:
         with _differentiating(self._loss):
             return self._grad(*zip(*pairs, strict=True), retain_graph=not last)
 
-    def _grad(self, outputs: Any, seeds: Any, **options: bool) -> dict[Tensor, Tensor | None]:
+    def _grad(self, outputs: Any, seeds: Any, **options: bool) -> ByParameter:
         grads = torch.autograd.grad(outputs, self._params, seeds, allow_unused=True, **options)
         return dict(zip(self._params, grads, strict=True))

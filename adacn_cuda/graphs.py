@@ -94,8 +94,8 @@ class GraphedStep:
         self._recordings[kind] = recording
         for static, tensor in zip(recording.inputs, inputs, strict=True):
             static.detach().copy_(tensor, non_blocking=True)
-        torch.autograd.graph.increment_version(recording.attempt.moved)
         recording.phases.run(region)
+        torch.autograd.graph.increment_version(recording.attempt.moved)
         torch.clear_autocast_cache()
         return recording.attempt
 

@@ -89,8 +89,9 @@ class AdaCubicSettings(NamedTuple):
     xi_min: float
     xi_max: float
     hessian_beta: float
-    probes_done: float
     probes: float
+    probe: float
+    adds: float
     share: float
     noise: float
     tiny: float

@@ -36,11 +36,12 @@ bool dispatch_adacubic(const Launch& launch, Run& run) {
   const auto match = [&](std::string_view name, auto pass) {
     return launch.pass == name && (run(pass, read_args<Args>(launch)), true);
   };
-  return match("adacubic_probe", Probe<A>{}) || match("adacubic_gather", Gather<A>{}) ||
-         match("adacubic_average", Average<A>{}) || match("adacubic_survey", Survey<A>{}) ||
-         match("adacubic_bracket", Bracket{}) || match("adacubic_measure", Measure<A>{}) ||
-         match("adacubic_narrow", Narrow{}) || match("adacubic_trial", Trial<A>{}) ||
-         match("adacubic_verdict", Verdict{}) || match("adacubic_settle", Settle<A>{});
+  return match("adacubic_probe", Probe<A>{}) || match("adacubic_accumulate", Accumulate<A>{}) ||
+         match("adacubic_gather", Gather<A>{}) || match("adacubic_average", Average<A>{}) ||
+         match("adacubic_survey", Survey<A>{}) || match("adacubic_bracket", Bracket{}) ||
+         match("adacubic_measure", Measure<A>{}) || match("adacubic_narrow", Narrow{}) ||
+         match("adacubic_trial", Trial<A>{}) || match("adacubic_verdict", Verdict{}) ||
+         match("adacubic_settle", Settle<A>{});
 }
 
 template <class W, class Run>

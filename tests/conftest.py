@@ -3,14 +3,14 @@ import os
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     np.seterr(all="ignore")  # the interpreter computes both sides of a select
 
 import emulator
-from helpers import GPU, Target
+from helpers import GPU, SCOPES, Target
 
 from adacn_cuda import backends
 
@@ -20,6 +20,7 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -72,6 +73,17 @@ def kernels(request):
 @pytest.fixture(params=[*NATIVE, *([TRITON] if GPU else [])])
 def fast(request):
     """The backends that run at full speed here, for long runs and for logic above the kernels."""
+    return request.param
+
+
+@pytest.fixture(params=[*SCOPES, "adacubic"])
+def kind(request):
+    """AdaCN in each scope, and AdaCubic."""
+    return request.param
+
+
+@pytest.fixture(params=["row", "adacubic"])
+def either(request):
     return request.param
 
 

@@ -3,6 +3,7 @@
 import io
 from typing import NamedTuple
 
+import psutil
 import torch
 from torch import nn
 
@@ -105,3 +106,16 @@ def through_a_file(state_dict, **options):
     torch.save(state_dict, file)
     file.seek(0)
     return torch.load(file, weights_only=True, **options)
+
+
+def build(kind, target, params, **options):
+    """Either optimizer, with options under which all of its state matters."""
+    if kind == "adacubic":
+        return target.adacubic(params, **{"hessian_beta": 0.5, "kappa_easy": 1e-6} | options)
+    return target.adacn(params, **{"scope": kind, "lr": 0.1} | options)
+
+
+def resident_bytes(device):
+    if device == "cuda":
+        return torch.cuda.memory_allocated()
+    return psutil.Process().memory_info().rss

@@ -2,6 +2,8 @@
 
 import math
 import warnings
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -197,3 +199,22 @@ def test_rounding_noise_does_not_collapse_the_radius(fast, capfd):
             optimizer.step(lambda: 1000 + (x - 1 / 3).cosh().sum())
     assert optimizer.state[x]["xi"] >= 0.05
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_list_of_closures_is_their_sum_with_one_graph_alive_at_a_time(target):
+    runs, graphs = [], []
+
+    def part(params, k):
+        assert not any(graph() for graph in graphs)
+        hidden = params[0].sin()
+        graphs.append(weakref.ref(hidden))
+        return (hidden * hidden).sum().cpu() + bowl(params[k:], k)
+
+    for together in (False, True):
+        params = target.params(SHAPES[:3], torch.float64)
+        optimizer = target.adacubic(params, hutchinson_iters=2, hessian_every=2, weight_decay=0.1)
+        parts = [partial(part, params, k) for k in range(3)]
+        whole = lambda: sum(graphs.clear() or part() for part in parts)  # noqa: B023, E731
+        losses = [optimizer.step(whole if together else parts) for _ in range(3)]
+        runs.append([losses, snapshot(optimizer)])
+    torch.testing.assert_close(*runs, rtol=1e-10, atol=1e-10)

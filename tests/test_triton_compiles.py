@@ -82,13 +82,13 @@ def test_sm_90_with_16_byte_accesses(dtypes):
     if dtypes == "float32":
         assert report["adacn_update"] == [4 + 5, 4]  # x, g, m, V; all five; all but g
         assert report["adacn_norm"][0]
-        for name in ("gather", "survey", "trial", "settle"):
+        for name in ("accumulate", "gather", "survey", "trial", "settle"):
             assert all(report[f"adacubic_{name}"]), name
         assert report["adacubic_probe"][1] and report["adacubic_measure"][0]
 
 
 def test_an_amd_target():
-    assert len(in_a_process_without_the_interpreter("hip", "float32")) == 17
+    assert len(in_a_process_without_the_interpreter("hip", "float32")) == 18
 
 
 if __name__ == "__main__":

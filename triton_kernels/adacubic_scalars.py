@@ -15,8 +15,8 @@ GROUP_SIZE = tl.constexpr(len(records.AdaCubicGroup._fields))
 ETA1, ETA2, ALPHA1, ALPHA2, KAPPA, XI_MIN, XI_MAX = offsets(
     records.AdaCubicSettings._fields, "eta1 eta2 alpha1 alpha2 kappa_easy xi_min xi_max"
 )
-BETA, PROBES_DONE, PROBES, SHARE, NOISE, TINY = offsets(
-    records.AdaCubicSettings._fields, "hessian_beta probes_done probes share noise tiny"
+BETA, PROBES, PROBE, ADDS, SHARE, NOISE, TINY = offsets(
+    records.AdaCubicSettings._fields, "hessian_beta probes probe adds share noise tiny"
 )
 LR, WEIGHT_DECAY = offsets(records.AdaCubicGroup._fields, "lr weight_decay")
 XI, STEP, SEED, SKIPPED, LOSS, TRIAL_LOSS, RATIO, RADIUS, NU, ACCEPTED = offsets(

@@ -9,10 +9,11 @@ constexpr int kPoints = 8;  // shifts tried in one pass; also the doubles per ti
 
 struct Settings {
   double eta1, eta2, alpha1, alpha2, kappa_easy, xi_min, xi_max, hessian_beta;
-  double probes_done, probes;  // both 0 on a step that keeps its Hessian estimate
-  double share;                // 1 / ranks
-  double noise;                // the loss's relative rounding noise
-  double tiny;                 // the least scaled shift that the narrowest dtype handles
+  double probes;       // 0 on a step that keeps its Hessian estimate
+  double probe, adds;  // the current probe, and whether the sample already holds a product
+  double share;        // 1 / ranks
+  double noise;        // the loss's relative rounding noise
+  double tiny;         // the least scaled shift that the narrowest dtype handles
 };
 struct Group {
   double lr, weight_decay;

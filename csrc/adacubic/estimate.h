@@ -11,9 +11,9 @@ struct Rademacher {
   const Work<A>& work;
   uint32_t key;
 
-  KERNEL_FN Rademacher(const Args& args, const Work<A>& w, double probe) : work(w) {
+  KERNEL_FN Rademacher(const Args& args, const Work<A>& w) : work(w) {
     key = random_bits(int64_t(args.control->seed), int64_t(args.control->step));
-    key = random_bits(random_bits(key, int64_t(probe)), work.entry.ordinal);
+    key = random_bits(random_bits(key, int64_t(args.settings().probe)), work.entry.ordinal);
   }
   KERNEL_FN A operator()(int i) const {
     const uint32_t index = work.order.logical(uint32_t(work.slice.start) + i);
@@ -21,39 +21,43 @@ struct Rademacher {
   }
 };
 
-// Per tile: writes the next probe.
+// Per tile: writes the probe.
 template <class A>
 struct Probe {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Work<A> work(args, block.index);
-    const Rademacher<A> z(args, work, args.settings().probes_done);
+    const Rademacher<A> z(args, work);
     block.template map<NoTally>(
         work.slice, [&](int i, NoTally&, A& out) { out = z(i); }, Out<A>{work.gradient});
   }
 };
 
-// Per tile: adds z * (Hessian @ z) to the sample and, after the last probe, copies the gradient.
-// A missing product or gradient counts as zeros, since another rank may have one.
+// Per tile: adds z * (Hessian @ z) to the sample. A missing product counts as zeros.
+template <class A>
+struct Accumulate {
+  template <class Block>
+  static KERNEL_FN void run(Block& block, const Args& args) {
+    const Work<A> work(args, block.index);
+    const Rademacher<A> z(args, work);
+    const A weight = args.settings().share / args.settings().probes;
+    block.template map<NoTally>(
+        work.slice,
+        [&](int i, NoTally&, A product, A before, A& after) {
+          after = before + weight * z(i) * product;
+        },
+        args.pointer<const A>(2, work.tensor), args.settings().adds ? in(work.sample) : nullptr,
+        Out<A>{work.sample});
+  }
+};
+
+// Per tile: copies the gradient, with decay. A missing one is zeros, as another rank may have it.
 template <class A>
 struct Gather {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Work<A> work(args, block.index);
-    const Settings& settings = args.settings();
-    if (settings.probes > 0) {
-      const Rademacher<A> z(args, work, settings.probes_done - 1);
-      const A weight = settings.share / settings.probes;
-      block.template map<NoTally>(
-          work.slice,
-          [&](int i, NoTally&, A product, A before, A& after) {
-            after = before + weight * z(i) * product;
-          },
-          args.pointer<const A>(2, work.tensor),
-          settings.probes_done > 1 ? in(work.sample) : nullptr, Out<A>{work.sample});
-    }
-    if (settings.probes_done < settings.probes) return;
-    const A share = settings.share, decay = work.decay;
+    const A share = args.settings().share, decay = work.decay;
     block.template map<NoTally>(
         work.slice, [&](int, NoTally&, A g, A x, A& out) { out = share * (g + decay * x); },
         args.pointer<const A>(1, work.tensor), decay == 0 ? nullptr : in(work.x),

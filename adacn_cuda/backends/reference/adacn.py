@@ -95,9 +95,9 @@ class Parameter:
         for old, new in zip([self.weights, *self.buffers], (x, m, v, b), strict=True):
             old.copy_(torch.where(skipped, self.matrix(old), new).view(old.shape))
         slope = torch.where(skipped, 0, s * (g + b * s)).sum(1, keepdim=True)
-        for k, value in enumerate((slope, s**2, skipped)):
+        for k, value in enumerate((slope, s**2, skipped & (s.numel() > 0))):
             self.sums[k] = value.sum().item()
-        if not self.shared:
+        if self.rows.width and not self.shared:
             self.remember(skipped, slope)
 
     def remember(self, skipped: Tensor, slope: Tensor) -> None:

@@ -26,9 +26,10 @@ class Parameter:
             bucket.view(flat, i) for flat in (args.hessian, args.gradient, args.sample)
         )
 
-    def probe(self, index: float) -> Tensor:
+    def probe(self) -> Tensor:
         control = Control.of(self.bucket.args.control)
-        key = random_bits(random_bits(int(control.seed), int(control.step)), int(index))
+        key = random_bits(int(control.seed), int(control.step))
+        key = random_bits(key, int(_settings(self.bucket).probe))
         return (bits_like(self.x, random_bits(key, self.slot.ordinal)) >> 31) * 2 - 1
 
 
@@ -63,22 +64,22 @@ def solve(g: Tensor, h: Tensor, radius: float) -> tuple[Tensor, float]:
 
 def _probe(bucket: Any) -> None:
     for p in _all(bucket):
-        p.gradient.copy_(p.probe(_settings(bucket).probes_done))
+        p.gradient.copy_(p.probe())
+
+
+def _accumulate(bucket: Any) -> None:
+    settings = _settings(bucket)
+    for p, product in zip(_all(bucket), bucket.table.operands[2], strict=True):
+        if not settings.adds:
+            p.sample.zero_()
+        if product is not None:
+            p.sample += p.probe() * product * settings.share / settings.probes
 
 
 def _gather(bucket: Any) -> None:
-    settings = _settings(bucket)
-    for p in _all(bucket):
-        g, product = (operands[p.i] if operands else None for operands in bucket.table.operands[1:])
-        if settings.probes_done == 1:
-            p.sample.zero_()
-        if product is not None:
-            p.sample += (
-                p.probe(settings.probes_done - 1) * product * settings.share / settings.probes
-            )
-        if settings.probes_done == settings.probes:
-            total = (0 if g is None else g) + (p.decay * p.x if p.decay else torch.zeros_like(p.x))
-            p.gradient.copy_(total * settings.share)
+    for p, g in zip(_all(bucket), bucket.table.operands[1], strict=True):
+        decay = p.decay * p.x if p.decay else torch.zeros_like(p.x)
+        p.gradient.copy_((decay if g is None else g + decay) * _settings(bucket).share)
 
 
 def _average(bucket: Any) -> None:
@@ -174,6 +175,7 @@ def _settle(bucket: Any) -> None:
 
 PASSES = {
     "adacubic_probe": _probe,
+    "adacubic_accumulate": _accumulate,
     "adacubic_gather": _gather,
     "adacubic_average": _average,
     "adacubic_survey": _survey,

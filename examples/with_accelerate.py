@@ -1,0 +1,17 @@
+"""accelerate launch examples/with_accelerate.py"""
+
+from accelerate import Accelerator
+from toy import Classifier, batches, report
+
+from adacn_cuda import AdaCN
+
+accelerator = Accelerator(gradient_accumulation_steps=2, mixed_precision="bf16")
+model = Classifier()
+model, optimizer, loader = accelerator.prepare(model, AdaCN(model.parameters()), batches())
+for batch in loader:
+    with accelerator.accumulate(model):
+        accelerator.backward(model(**batch)["loss"])
+        optimizer.step()
+        optimizer.zero_grad()
+
+report("AdaCN", model)

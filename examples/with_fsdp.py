@@ -1,0 +1,32 @@
+"""torchrun --standalone --nproc-per-node=2 examples/with_fsdp.py CHECKPOINT_FOLDER"""
+
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from toy import Classifier, batches, report
+
+from adacn_cuda import AdaCN
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+dist.init_process_group(dist.get_default_backend_for_device(device))
+model = Classifier()
+fully_shard(model, mesh=init_device_mesh(device, (dist.get_world_size(),)))
+optimizer = AdaCN(model.parameters(), max_grad_norm=1.0)
+for batch in batches(dist.get_rank(), dist.get_world_size()):
+    model(**batch)["loss"].backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+weights, state = get_state_dict(model, optimizer)
+dcp.save({"model": weights, "optimizer": state}, checkpoint_id=sys.argv[1])
+dcp.load({"model": weights, "optimizer": state}, checkpoint_id=sys.argv[1])  # on any world size
+set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+
+report("AdaCN", model)
+dist.barrier()
+dist.destroy_process_group()
