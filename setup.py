@@ -5,6 +5,7 @@ ADACN_ARCHS  compute capabilities, such as "90" or "80 90". By default, all from
 """
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -16,11 +17,12 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-# The last two let sqrt and selects vectorize. Neither changes a result.
-CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden"]
-CXX_FLAGS += ["-fno-math-errno", "-fno-trapping-math"]
+# Without errno, sqrt vectorizes. No vector crosses a library boundary, so their ABI is no concern.
+CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi"]
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-HEADERS = sorted(str(path) for path in Path("csrc").rglob("*") if path.suffix in (".h", ".cuh"))
+INSTRUCTION_SETS = {"baseline": ""}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": "-march=skylake-avx512 -mtune=generic"}
 
 
 def package_dirs(name: str) -> list[Path]:
@@ -60,27 +62,32 @@ def runtime_dirs(nvcc: str) -> list[str]:
 
 
 class Build(build_ext):
-    def build_extension(self, ext: Extension) -> None:
-        nvcc = find_nvcc()
-        if nvcc is None:
-            print("adacn-cuda: no nvcc, so GPUs will use the Triton kernels", file=sys.stderr)
-            return super().build_extension(ext)
+    def compile_cpu(self, isa: str) -> str:
+        flags = [*CXX_FLAGS, *OPENMP, *INSTRUCTION_SETS[isa].split(), f"-Dcubic={isa}"]
+        folder = os.path.join(self.build_temp, isa)
+        return self.compiler.compile(["csrc/cpu/kernels.cpp"], folder, extra_postargs=flags)[0]
 
-        kernels = Path(self.build_temp, "cuda_launch.o")
-        kernels.parent.mkdir(parents=True, exist_ok=True)
+    def compile_cuda(self, nvcc: str) -> str:
+        result = os.path.join(self.build_temp, "cuda.o")
         command = [nvcc, "-std=c++17", "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-        command += [*architecture_flags(nvcc), "-c", "csrc/cuda/launch.cu", "-o", str(kernels)]
-        ext.define_macros.append(("WITH_CUDA", None))
-        ext.library_dirs += runtime_dirs(nvcc)
-        ext.libraries += ["cudart_static", "dl", "rt"]  # static, so it imports without a driver
+        command += [*architecture_flags(nvcc), "-c", "csrc/cuda/launch.cu", "-o", result]
+        subprocess.run(command, check=True)
+        return result
+
+    def build_extension(self, ext: Extension) -> None:
+        os.makedirs(self.build_temp, exist_ok=True)
         with ThreadPoolExecutor() as pool:
-            compiled = pool.submit(subprocess.run, command, check=True)
-            ext.extra_objects += self.compiler.compile(
-                [ext.sources.pop()], self.build_temp, extra_postargs=ext.extra_compile_args
-            )
-            compiled.result()
-        ext.extra_objects.append(str(kernels))
-        self.force = True
+            # The baseline is linked first, so its copy of any inline library function is kept.
+            objects = [pool.submit(self.compile_cpu, isa) for isa in INSTRUCTION_SETS]
+            if nvcc := find_nvcc():
+                objects.append(pool.submit(self.compile_cuda, nvcc))
+                ext.define_macros.append(("WITH_CUDA", None))
+                ext.library_dirs += runtime_dirs(nvcc)
+                ext.libraries += ["cudart_static", "dl", "rt"]  # so it imports without a driver
+            else:
+                print("adacn-cuda: no nvcc, so GPUs will use the Triton kernels", file=sys.stderr)
+            ext.extra_objects += [each.result() for each in objects]
+        self.force = True  # the choice of nvcc may have changed
         super().build_extension(ext)
 
 
@@ -90,9 +97,8 @@ setup(
         Extension(
             "adacn_cuda._C",
             ["csrc/module.cpp", "csrc/cpu/launch.cpp"],
-            depends=HEADERS,
             include_dirs=include_dirs(),
-            extra_compile_args=CXX_FLAGS + OPENMP,
+            extra_compile_args=CXX_FLAGS,
             extra_link_args=OPENMP,
             language="c++",
         )

@@ -10,6 +10,8 @@
 
 namespace cubic {
 
+using api::Launch;
+
 template <class Args>
 Args read_args(const Launch& launch) {
   Args args;

@@ -4,8 +4,9 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
-namespace cubic {
+namespace api {
 
 struct Launch {
   std::string_view pass, weights, state;  // a pass's name, and two dtype names
@@ -14,14 +15,12 @@ struct Launch {
   const int64_t* table;  // on the device
 };
 
-namespace cpu {
-void launch(const Launch& launch, int threads);
-}
+// Those that this CPU has, the best last.
+std::vector<std::string_view> instruction_sets();
+void launch_cpu(const Launch& launch, std::string_view instruction_set, int threads);
 
-namespace cuda {
-void launch(const Launch& launch, int device, void* stream);
+void launch_cuda(const Launch& launch, int device, void* stream);
 // Why the kernels cannot run on this device, or an empty string if they can.
-std::string obstacle(int device);
-}  // namespace cuda
+std::string cuda_obstacle(int device);
 
-}  // namespace cubic
+}  // namespace api

@@ -1,9 +1,11 @@
 // The Python module adacn_cuda._C.
+#include <pybind11/stl.h>
+
 #include "launch.h"
 #include "tensors.h"
 
 namespace py = pybind11;
-using cubic::Launch;
+using api::Launch;
 using std::string_view;
 
 static Launch describe(string_view pass, string_view weights, string_view state, int64_t blocks,
@@ -17,26 +19,28 @@ static Launch describe(string_view pass, string_view weights, string_view state,
 }
 
 PYBIND11_MODULE(_C, module) {
-  [[maybe_unused]] const DLPackExchangeAPI* api = cubic::exchange_api();
+  [[maybe_unused]] const DLPackExchangeAPI* torch = cubic::exchange_api();
 
   py::class_<cubic::Reader>(module, "Reader", py::module_local())
       .def(py::init<const py::list&>())
       .def("unchanged", &cubic::Reader::unchanged)
       .def("read", &cubic::Reader::read);
 
-  module.def("launch_cpu", [](string_view pass, string_view weights, string_view state,
-                              int64_t blocks, uintptr_t args, uintptr_t table, int threads) {
-    const py::gil_scoped_release released;
-    cubic::cpu::launch(describe(pass, weights, state, blocks, args, table), threads);
-  });
+  module.def("instruction_sets", &api::instruction_sets);
+  module.def("launch_cpu",
+             [](string_view isa, string_view pass, string_view weights, string_view state,
+                int64_t blocks, uintptr_t args, uintptr_t table, int threads) {
+               const py::gil_scoped_release released;
+               api::launch_cpu(describe(pass, weights, state, blocks, args, table), isa, threads);
+             });
 
 #ifdef WITH_CUDA
-  module.def("launch_cuda", [api](string_view pass, string_view weights, string_view state,
-                                  int64_t blocks, uintptr_t args, uintptr_t table, int device) {
+  module.def("launch_cuda", [torch](string_view pass, string_view weights, string_view state,
+                                    int64_t blocks, uintptr_t args, uintptr_t table, int device) {
     void* stream;
-    if (api->current_work_stream(kDLCUDA, device, &stream) != 0) throw py::error_already_set();
-    cubic::cuda::launch(describe(pass, weights, state, blocks, args, table), device, stream);
+    if (torch->current_work_stream(kDLCUDA, device, &stream) != 0) throw py::error_already_set();
+    api::launch_cuda(describe(pass, weights, state, blocks, args, table), device, stream);
   });
-  module.def("cuda_obstacle", &cubic::cuda::obstacle);
+  module.def("cuda_obstacle", &api::cuda_obstacle);
 #endif
 }

@@ -13,8 +13,9 @@ constexpr int kLongRow = 16384;  // the longest row that one block takes whole
 // Division of a 31-bit number by a constant, as a multiplication.
 struct Divisor {
   int64_t value, magic, shift;
-  KERNEL_FN uint32_t divide(uint32_t n) const {
-    return uint32_t(uint64_t(n) * uint32_t(magic) >> shift);
+  template <class U>
+  KERNEL_FN U divide(U n) const {
+    return convert<uint32_t>(convert<uint64_t>(n) * uint64_t(uint32_t(magic)) >> uint32_t(shift));
   }
 };
 
@@ -23,10 +24,13 @@ struct Divisor {
 struct Order {
   Divisor channels, positions;
 
-  // The logical index of a place in memory, modulo 2^32.
-  KERNEL_FN uint32_t logical(uint32_t place) const {
+  // The logical index of the place `start + i` in memory, modulo 2^32.
+  template <class I>
+  KERNEL_FN Like<I, uint32_t> logical(int64_t start, I i) const {
     const uint32_t c = channels.value, p = positions.value;
-    const uint32_t pixel = channels.divide(place), row = positions.divide(pixel);
+    const auto place = uint32_t(start) + convert<uint32_t>(i);
+    if (kIsVector<I> && c == 1) return place;
+    const auto pixel = channels.divide(place), row = positions.divide(pixel);
     return (row * c + place - pixel * c) * p + pixel - row * p;
   }
   KERNEL_FN int64_t place(int64_t index) const {
@@ -71,6 +75,23 @@ struct Out {
   T* data;
 };
 
+template <class T>
+KERNEL_FN const T* in(T* data) {
+  return data;
+}
+
+template <class T>
+T* pointer_of(T*);
+template <class T>
+T* pointer_of(Out<T>);
+template <class Operand>
+using Element = std::remove_pointer_t<decltype(pointer_of(std::declval<Operand>()))>;
+
+template <class... T>
+constexpr int kWidest = ((sizeof(T) == 8) || ...)   ? 8
+                        : ((sizeof(T) == 4) || ...) ? 4
+                                                    : 2;
+
 struct Tiling {
   const int64_t* table;  // changes every call: arrays of pointers, then settings and groups
   const Entry* entries;
@@ -91,7 +112,7 @@ struct Tiling {
     if (entry.chunks) {
       const uint32_t row = local / uint32_t(entry.chunks);
       const int64_t start = (local - row * entry.chunks) * kTile;
-      const int count = smaller<int64_t>(kTile, entry.width - start);
+      const int count = smaller(entry.width - start, kTile);
       return {tensor, row, 1, {row * entry.width + start, count}};
     }
     const int64_t most = kThreads / int(entry.lanes), row = local * most;

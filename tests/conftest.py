@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,8 +14,12 @@ import emulator
 from helpers import GPU, SCOPES, Target
 
 from adacn_cuda import backends
+from adacn_cuda.backends import native
 
 backends.LOADERS["emulated"] = emulator.load
+OLDER_CPUS = native.extension().instruction_sets()[:-1]
+for index, name in enumerate(OLDER_CPUS):
+    backends.LOADERS[name] = partial(native.load_cpu, instruction_set=index)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -55,7 +60,7 @@ def _param(backend, device):
 
 NATIVE = [_param("cpu", "cpu"), _param("cuda", "cuda")]
 TRITON = _param("triton", "cuda" if GPU else "cpu")
-KERNELS = [*NATIVE, _param("emulated", "cpu"), TRITON]
+KERNELS = [*NATIVE, *(_param(name, "cpu") for name in [*OLDER_CPUS, "emulated"]), TRITON]
 
 
 @pytest.fixture(params=[*KERNELS, _param("reference", "cpu")])

@@ -42,7 +42,7 @@ def test_the_main_paths_move_16_bytes_at_a_time_and_use_no_atomics(compiled):
         return len(re.findall(rf"{op}\.global[\w.]*\.(?:v4\.[bfu]32|v2\.[bfu]64)", code))
 
     assert wide("UpdateIffE", "ld") >= 4 * 5 and wide("UpdateIffE", "st") >= 4 * 4
-    assert wide("UpdateINS_8BFloat16ES", "ld") >= 2 * 5
+    assert wide("UpdateINS_10BFloat16OfItEES", "ld") >= 2 * 5
     assert wide("DotIffE", "ld") >= 4 * 3 and wide("MeasureIfE", "ld") >= 4 * 2
     assert wide("TrialIfE", "st") >= 4 * 3
     assert not any(re.search(r"\b(atom|red)\.", code) for code in compiled[1].values())

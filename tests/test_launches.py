@@ -101,7 +101,7 @@ def test_a_graphed_adacubic_step_equals_the_eager_one(fast, monkeypatch):
             model.train(k < 15)
             losses.append(
                 step(*batch) if graphed else optimizer.step(lambda b=(*batch,): function(*b))
-            )  # noqa: B023
+            )
             scheduler.step()
         runs.append(
             [losses, snapshot(optimizer), model.state_dict(), torch.rand(3, device=fast.device)]

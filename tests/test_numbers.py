@@ -19,7 +19,7 @@ from helpers import (
     snapshot,
 )
 
-SHAPES = [(4, 6), (5,), (2, 16500)]
+SHAPES = [(4, 6), (5,), (2, 16500), (3, 1)]
 
 
 def all_finite(optimizer):
@@ -69,7 +69,7 @@ def poisoned_run(target, scope, bad, **options):
         for p in params:
             p.grad = noise(p, k)
         if k == 1:
-            params[0].grad[2, 1] = params[2].grad[1, -1] = bad
+            params[0].grad[2, 1] = params[2].grad[1, -1] = params[3].grad[1] = bad
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             optimizer.step()
@@ -82,15 +82,15 @@ def poisoned_run(target, scope, bad, **options):
 def test_a_non_finite_gradient_skips_only_its_segment(target, scope, bad, clip):
     optimizer, (before, after, end) = poisoned_run(target, scope, bad, max_grad_norm=clip)
     kept = {
-        "row": [[False, False, True, False], [False] * 5, [False, True]],
-        "tensor": [[True] * 4, [False] * 5, [True] * 2],
-        "global": [[True] * 4, [True] * 5, [True] * 2],
+        "row": [[False, False, True, False], [False] * 5, [False, True], [False, True, False]],
+        "tensor": [[True] * 4, [False] * 5, [True] * 2, [True] * 3],
+        "global": [[True] * 4, [True] * 5, [True] * 2, [True] * 3],
     }[scope]
     for old, new, expected in zip(before, after, kept, strict=True):
         for key in ("x", "exp_avg", "exp_avg_sq", "curvature"):
             assert (old[key] == new[key]).reshape(len(expected), -1).all(1).tolist() == expected
         assert new["step"] == 2
-    assert optimizer.skipped == (3 if scope == "global" else 2) and all_finite(optimizer)
+    assert optimizer.skipped == (4 if scope == "global" else 3) and all_finite(optimizer)
     # A zero step says nothing about curvature.
     assert torch.equal(end[0]["curvature"][2], after[0]["curvature"][2])
     assert_near(end, poisoned_run(REFERENCE, scope, bad, max_grad_norm=clip)[1][-1], 1e-10)

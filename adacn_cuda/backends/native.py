@@ -50,10 +50,12 @@ def backend(name: str, call: Callable[..., None], where: Callable[[], int]) -> B
     return Backend(name, bind)
 
 
-def load_cpu(device: torch.device) -> Backend:
+def load_cpu(device: torch.device, instruction_set: int = -1) -> Backend:
     if device.type != "cpu":
         raise Unavailable("it needs parameters on the CPU")
-    return backend("cpu", _require().launch_cpu, torch.get_num_threads)
+    module = _require()
+    launch = functools.partial(module.launch_cpu, module.instruction_sets()[instruction_set])
+    return backend("cpu", launch, torch.get_num_threads)
 
 
 def load_cuda(device: torch.device) -> Backend:

@@ -33,7 +33,7 @@ struct Args : Tiling {
   Totals* totals;
   Scalars* scalars;
   void* steps;
-  void *last_scale, *last_slope;  // per segment; a scale of 0 marks a zero step
+  void *last_scale, *last_slope;  // per segment
   void *exp_avg, *exp_avg_sq, *curvature;
 
   KERNEL_FN const Settings& settings() const {
@@ -89,45 +89,29 @@ struct Work : Tile {
   template <class Block>
   KERNEL_FN Secant<A> secant(Block& block, Slice part, A scale) const {
     return block.template map<Secant<A>>(
-        part,
-        [&](int, Secant<A>& sums, W weight, W raw, S first, S second) {
-          secant_element(sums, scale, weight, raw, first, second);
-        },
-        step.decay == 0 ? nullptr : static_cast<const W*>(x), g, static_cast<const S*>(m),
-        static_cast<const S*>(v));
-  }
-  KERNEL_FN void secant_element(Secant<A>& sums, A scale, W weight, W raw, S first,
-                                S second) const {
-    add_secant(sums, displacement(scale, widen(first), widen(second)),
-               step.gradient(widen(raw), widen(weight)));
+        part, [&](auto, auto& sums, auto... element) { add_secant(step, scale, sums, element...); },
+        step.decay == 0 ? nullptr : in(x), g, in(m), in(v));
   }
 
-  template <class T>
-  KERNEL_FN Segment<A> solve(A scale, T dot, T fourth, T slope) const {
-    return {scale, secant_coefficient(dot, fourth, slope, step.eps), fourth != fourth};
-  }
   // Row r of the tile, from sums that this block took.
   KERNEL_FN Segment<A> whole_segment(int r, const Secant<A>& sums) const {
-    return solve(last_scale(r), sums.at[kDot], sums.at[kFourth], last_slope(r));
+    return Segment<A>::solve(last_scale(r), sums.at[kDot] - last_slope(r), sums.at[kFourth],
+                             step.eps);
   }
   // A split row, from the sums of the dot pass.
   KERNEL_FN Segment<A> split_segment() const {
     const double* sums = args.sums + (entry.first_range + row) * kRecord;
-    const Totals& all = *args.totals;
-    return args.global_scope
-               ? solve(last_scale(0), all.dot, all.fourth, all.slope)
-               : solve<double>(last_scale(0), sums[kDot], sums[kFourth], last_slope(0));
+    const Totals all =
+        args.global_scope ? *args.totals : Totals{sums[kDot], sums[kFourth], last_slope(0)};
+    return Segment<A>::solve(last_scale(0), all.dot - all.slope, all.fourth, step.eps);
   }
   // A skipped segment is counted by the tile that it starts in.
   KERNEL_FN bool starts_row() const { return slice.start == row * entry.width; }
 
-  KERNEL_FN uint32_t noise(uint32_t index) const { return random_bits(key, first_index + index); }
+  template <class I>
+  KERNEL_FN auto noise(Slice part, I i) const {
+    return random_bits(key, first_index + order.logical(part.start, i));
+  }
 };
-
-template <class A>
-KERNEL_FN void remember(A& last_scale, A& last_slope, bool skipped, A scale, A slope) {
-  last_scale = skipped ? A(0) : scale;
-  last_slope = finite_or_zero(slope);
-}
 
 }  // namespace cubic::adacn

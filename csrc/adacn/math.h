@@ -1,4 +1,4 @@
-// AdaCN on one element. Equation numbers are those of Liu et al. 2021.
+// AdaCN on one element, or one SIMD vector of them. Equation numbers are those of Liu et al. 2021.
 #pragma once
 
 #include "../numeric.h"
@@ -16,65 +16,75 @@ struct Step {
   A eps, half_rho, theta;
   A scale;  // lr with both bias corrections
 
-  KERNEL_FN A gradient(A g, A x) const {
+  template <class V>
+  KERNEL_FN V gradient(V g, V x) const {
     return decay == 0 ? g * grad_factor : g * grad_factor + decay * x;
   }
 };
 
 // The step that the moments stand for. It is never stored: the next call derives it again.
-template <class A>
-KERNEL_FN A displacement(A scale, A m, A v) {
-  const A s = saturate(-scale * inverse_sqrt(v) * m, kLargest<A>);
-  return v > 0 ? s : A(0);
+template <class A, class V>
+KERNEL_FN V displacement(A scale, V m, V v) {
+  const V s = saturate(-scale * inverse_sqrt(v) * m, kLargest<V>);
+  return v > 0 ? s : V{};
 }
 
 enum { kDot, kFourth };
-template <class A>
-using Secant = Tally<A, 2>;
+template <class V>
+using Secant = Tally<V, 2>;
 
 // Adds to s.g and sum(s^4). The second turns NaN if, and only if, a gradient is not finite.
-template <class A>
-KERNEL_FN void add_secant(Secant<A>& sums, A s, A g) {
+template <class A, class V, class Scale, class W, class S>
+KERNEL_FN void add_secant(const Step<A>& step, Scale last_scale, Secant<V>& sums, W x, W raw, S m,
+                          S v) {
+  const V s = displacement(last_scale, widen(m), widen(v)), g = step.gradient(widen(raw), widen(x));
   sums.add(kDot, s * g);
   sums.add(kFourth, (s * s) * (s * s) + g * 0);
 }
 
-// Eq. 11. `slope` is s.(g_prev + B s), carried over from the step before.
-template <class A, class T>
-KERNEL_FN A secant_coefficient(T dot, T fourth, T slope, A eps) {
-  return finite_or_zero(A(dot - slope) / (A(fourth) + eps));
-}
-
 // What all elements of a segment share.
-template <class A>
+template <class V>
 struct Segment {
-  A last_scale, coefficient;
-  bool skipped;
+  V last_scale, coefficient;
+  decltype(V{} == V{}) skipped;
+
+  // Eq. 11. `gap` is s.g less the slope s.(g_prev + B s), which the step before left behind.
+  static KERNEL_FN Segment solve(V last_scale, V gap, V fourth, Scalar<V> eps) {
+    return {last_scale, finite_or_zero(gap / (fourth + eps)), fourth != fourth};
+  }
 };
 
 enum { kSlope, kSquares, kSkipped };
-template <class A>
-using Outcome = Tally<A, 3>;
+template <class V>
+using Outcome = Tally<V, 3>;
 
 // `shift` is rho/2 * norm(s). `noise` is random, and unused if nothing is 16 bits wide.
-template <class W, class S, class A>
-KERNEL_FN void update_element(const Step<A>& step, const Segment<A>& segment, A shift,
-                              uint32_t noise, Outcome<A>& outcome, W& x, W raw, S& m, S& v, S& b) {
-  const A limit = A(kCurvatureLimit), weight = widen(x), g = step.gradient(widen(raw), weight);
-  const A last = displacement(segment.last_scale, widen(m), widen(v));
-  const uint32_t more = noise * 0x2c1b3c6du;
+template <class A, class Shared, class U, class V, class W, class S>
+KERNEL_FN void update_element(const Step<A>& step, const Segment<Shared>& segment, A shift, U noise,
+                              Outcome<V>& outcome, W& x, W raw, S& m, S& v, S& b) {
+  const A limit = A(kCurvatureLimit);
+  const V weight = widen(x), g = step.gradient(widen(raw), weight);
+  const V last = displacement(segment.last_scale, widen(m), widen(v));
+  const U more = noise * 0x2c1b3c6du;
 
-  b = narrow<S>(saturate(widen(b) + segment.coefficient * last * last, limit), more >> 16);
-  const A d = smaller(larger(std::fabs(widen(b) + shift), step.theta), limit);  // eq. 13
-  m = narrow<S>(saturate(step.beta1 * widen(m) + step.rest1 * g, kLargest<S>),
-                noise & 0xffff);  // eq. 14
-  v = narrow<S>(step.beta2 * widen(v) + step.rest2 * d * d, more & 0xffff);
-  const A s = displacement(step.scale, widen(m), widen(v));
-  x = narrow<W>(saturate(weight + (step.shrink == 0 ? s : s - step.shrink * weight), kLargest<W>),
-                noise >> 16);
+  narrow(b, saturate(widen(b) + segment.coefficient * last * last, limit), more >> 16);  // eq. 11
+  const V d = smaller(larger(magnitude(widen(b) + shift), step.theta), limit);           // eq. 13
+  narrow(m, saturate(step.beta1 * widen(m) + step.rest1 * g, kLargest<S>),
+         noise & 0xffff);  // eq. 14
+  narrow(v, step.beta2 * widen(v) + step.rest2 * d * d, more & 0xffff);
+  const V s = displacement(step.scale, widen(m), widen(v));
+  const V move = step.shrink == 0 ? s : s - step.shrink * weight;
+  narrow(x, saturate(weight + move, kLargest<W>), noise >> 16);
 
   outcome.add(kSlope, s * (g + widen(b) * s));
   outcome.add(kSquares, s * s);
+}
+
+// What a segment leaves for the next step. A scale of 0 marks a zero step.
+template <class V, class Mask>
+KERNEL_FN void remember(V& last_scale, V& last_slope, Mask skipped, Scalar<V> scale, V slope) {
+  last_scale = skipped ? V{} : spread<V>(scale);
+  last_slope = finite_or_zero(slope);
 }
 
 }  // namespace cubic::adacn

@@ -16,8 +16,8 @@ struct Norm {
     const Tile tile = args.tile(block.index);
     Squares squares;
     if (args.active(tile.tensor)) {
-      const auto add = [](int, Squares& sum, W raw) {
-        const double g = finite_or_zero(widen(raw));
+      const auto add = [](auto, auto& sum, auto raw) {
+        const auto g = convert<double>(finite_or_zero(widen(raw)));
         sum.add(0, g * g);
       };
       const Slice all{tile.slice.start, tile.rows * tile.slice.count};

@@ -73,9 +73,4 @@ struct Work : Tile {
         sample(static_cast<A*>(args.sample) + entry.offset) {}
 };
 
-template <class T>
-KERNEL_FN const T* in(T* data) {
-  return data;
-}
-
 }  // namespace cubic::adacubic

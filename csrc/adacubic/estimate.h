@@ -15,9 +15,10 @@ struct Rademacher {
     key = random_bits(int64_t(args.control->seed), int64_t(args.control->step));
     key = random_bits(random_bits(key, int64_t(args.settings().probe)), work.entry.ordinal);
   }
-  KERNEL_FN A operator()(int i) const {
-    const uint32_t index = work.order.logical(uint32_t(work.slice.start) + i);
-    return random_bits(key, index) >> 31 ? A(1) : A(-1);
+  template <class I>
+  KERNEL_FN Like<I, A> operator()(I i) const {
+    const auto bit = random_bits(key, work.order.logical(work.slice.start, i)) >> 31;
+    return convert<A>(convert<int>(bit) * 2 - 1);
   }
 };
 
@@ -29,7 +30,7 @@ struct Probe {
     const Work<A> work(args, block.index);
     const Rademacher<A> z(args, work);
     block.template map<NoTally>(
-        work.slice, [&](int i, NoTally&, A& out) { out = z(i); }, Out<A>{work.gradient});
+        work.slice, [&](auto i, auto&, auto& out) { out = z(i); }, Out<A>{work.gradient});
   }
 };
 
@@ -43,7 +44,7 @@ struct Accumulate {
     const A weight = args.settings().share / args.settings().probes;
     block.template map<NoTally>(
         work.slice,
-        [&](int i, NoTally&, A product, A before, A& after) {
+        [&](auto i, auto&, auto product, auto before, auto& after) {
           after = before + weight * z(i) * product;
         },
         args.pointer<const A>(2, work.tensor), args.settings().adds ? in(work.sample) : nullptr,
@@ -59,7 +60,7 @@ struct Gather {
     const Work<A> work(args, block.index);
     const A share = args.settings().share, decay = work.decay;
     block.template map<NoTally>(
-        work.slice, [&](int, NoTally&, A g, A x, A& out) { out = share * (g + decay * x); },
+        work.slice, [&](auto, auto&, auto g, auto x, auto& out) { out = share * (g + decay * x); },
         args.pointer<const A>(1, work.tensor), decay == 0 ? nullptr : in(work.x),
         Out<A>{work.gradient});
   }

@@ -15,8 +15,14 @@ struct Scaled {
 
   KERNEL_FN explicit Scaled(const Control& c)
       : unit(c.unit), base(c.base), slope(c.unit * c.radius) {}
-  KERNEL_FN A gradient(A g) const { return g * unit; }
-  KERNEL_FN A distance(A h) const { return larger((h - base) * slope, A(0)); }
+  template <class V>
+  KERNEL_FN V gradient(V g) const {
+    return g * unit;
+  }
+  template <class V>
+  KERNEL_FN V distance(V h) const {
+    return larger((h - base) * slope, A(0));
+  }
 };
 
 // kReach is minus the largest |g| / radius - H, and kFaintest the least |g| that is not 0.
@@ -36,15 +42,17 @@ struct Survey {
       const A weight = !fresh ? 0 : beta == 0 ? 1 : (1 - beta) / (1 - std::pow(beta, count));
       const A decay = work.decay;
       const double per_radius = 1 / std::cbrt(args.control->xi);
-      const auto visit = [&](int, Statistics& out, A gradient, A before, A sample, A& after) {
-        const A average = (1 - weight) * before + weight * sample;
-        const double g = std::fabs(gradient), h = average + decay;
+      const auto visit = [&](auto, auto& out, auto gradient, auto before, auto sample,
+                             auto& after) {
+        const auto average = (1 - weight) * before + weight * sample;
+        const auto g = convert<double>(magnitude(gradient)), h = convert<double>(average + decay);
+        const auto none = spread<decltype(+g)>(INFINITY);
         after = average;
         out.add(kSquares, g * g + h * 0);  // finite only if g and H are
         out.add(kLeast, h);
-        out.add(kBase, g > 0 ? h : double(INFINITY));
-        out.add(kReach, g > 0 ? h - g * per_radius : double(INFINITY));
-        out.add(kFaintest, g > 0 ? g : double(INFINITY));
+        out.add(kBase, g > 0 ? h : none);
+        out.add(kReach, g > 0 ? h - g * per_radius : none);
+        out.add(kFaintest, g > 0 ? g : none);
       };
       statistics = block.reduce(block.template map<Statistics>(
           work.slice, visit, in(work.gradient), weight == 1 ? nullptr : in(work.hessian),
@@ -116,7 +124,8 @@ struct Measure {
       block.each(slice.count, [&](int64_t i) {
         const int64_t place = slice.start + i;
         if (work.sample[place] + decay != c.least) return;
-        first.add(0, work.entry.position + place + int32_t(work.order.logical(place) - place));
+        first.add(
+            0, work.entry.position + place + int32_t(work.order.logical(slice.start, i) - place));
       });
       first = block.reduce(first);
       if (block.leads()) first.write(record);
@@ -125,9 +134,9 @@ struct Measure {
     const Scaled<A> scaled(c);
     A points[kPoints];
     UNROLL for (int j = 0; j < kPoints; ++j) points[j] = c.points[j];
-    const auto visit = [&](int, Tally<A, kPoints>& out, A g, A h) {
+    const auto visit = [&](auto, auto& out, auto g, auto h) {
       UNROLL for (int j = 0; j < kPoints; ++j) {
-        const A t = rough_quotient(scaled.gradient(g), scaled.distance(h + decay) + points[j]);
+        const auto t = rough_quotient(scaled.gradient(g), scaled.distance(h + decay) + points[j]);
         out.add(j, t * t);
       }
     };

@@ -19,9 +19,14 @@ struct Solution {
     const int64_t place = work.order.place(index) - work.slice.start;
     if (place >= 0 && place < work.slice.count) pivot = place;
   }
-  KERNEL_FN A operator()(int i, A g, A h) const {
-    const A t = scaled.gradient(g) / (scaled.distance(h) + shift);
-    return -radius * (i == pivot ? std::sqrt(t * t + fill) * (g > 0 ? 1 : -1) : t);
+  template <class I, class V>
+  KERNEL_FN V operator()(I i, V g, V h) const {
+    V t = scaled.gradient(g) / (scaled.distance(h) + shift);
+    if (pivot >= 0) {
+      const V filled = square_root(t * t + fill);
+      t = convert<A>(i) != A(pivot) ? t : g > 0 ? filled : -filled;
+    }
+    return -radius * t;
   }
 };
 
@@ -39,15 +44,15 @@ struct Trial {
     if (args.control->valid && args.active(work.tensor)) {
       const Solution<A> solution(*args.control, work);
       const A decay = work.decay;
-      const auto visit = [&](int i, Model<A>& out, A g, A& sample, A& hessian, A& x) {
-        const A average = sample, start = x, h = average + decay, s = solution(i, g, h);
+      const auto visit = [&](auto i, auto& out, auto g, auto& sample, auto& hessian, auto& x) {
+        const auto average = sample, start = x, h = average + decay, s = solution(i, g, h);
         hessian = average;
         sample = start;
         x = start + s;
         out.add(kLinear, g * s);
         out.add(kQuadratic, h * s * s);
         out.add(kLength, s * s);
-        out.add(kDecay, decay == 0 ? 0 : decay * s * (start + s / 2));
+        if (decay != 0) out.add(kDecay, decay * s * (start + s / 2));
       };
       model = block.reduce(block.template map<Model<A>>(work.slice, visit, in(work.gradient),
                                                         work.sample, Out<A>{work.hessian}, work.x));
@@ -104,14 +109,14 @@ struct Settle {
     if (lr == 1) return;
     if (lr == 0) {
       block.template map<NoTally>(
-          work.slice, [](int, NoTally&, A start, A& x) { x = start; }, in(work.sample),
+          work.slice, [](auto, auto&, auto start, auto& x) { x = start; }, in(work.sample),
           Out<A>{work.x});
       return;
     }
     const Solution<A> solution(*args.control, work);
     block.template map<NoTally>(
         work.slice,
-        [&](int i, NoTally&, A g, A h, A start, A& x) {
+        [&](auto i, auto&, auto g, auto h, auto start, auto& x) {
           x = start + lr * solution(i, g, h + decay);
         },
         in(work.gradient), in(work.hessian), in(work.sample), Out<A>{work.x});

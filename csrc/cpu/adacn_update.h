@@ -6,50 +6,84 @@
 
 namespace cubic::cpu {
 
+constexpr int kBatch = 256;  // elements of short rows whose sums are taken side by side
+constexpr int kPrefetchFrom =
+    2048;  // a shorter row leaves the hardware's prefetchers no time to idle
+
 template <class W, class S, class A = Wide<W>>
 adacn::Outcome<A> update_row(Block& block, const adacn::Work<W, S>& work, Slice row,
                              adacn::Segment<A> segment) {
-  const auto run = [&](auto logical) {
-    const auto visit = [&, step = work.step](int i, adacn::Outcome<A>& outcome, W& x, W g, S& m,
-                                             S& v, S& b) {
-      const uint32_t noise = work.noise(logical(uint32_t(row.start) + i));
-      W weight = x;
-      S first = m, second = v, curvature = b;
-      update_element(step, segment, work.shift, noise, outcome, weight, g, first, second,
-                     curvature);
-      x = weight, m = first, v = second, b = curvature;
-    };
-    return block.map<adacn::Outcome<A>>(row, visit, work.x, work.g, work.m, work.v, work.b);
-  };
-  if constexpr (sizeof(W) == 2 || sizeof(S) == 2) {
-    if (work.order.channels.value > 1) {
-      return run([&](uint32_t place) { return work.order.logical(place); });
+  const bool prefetch = row.count >= kPrefetchFrom && !work.entry.chunks;
+  const auto visit = [&](auto i, auto& outcome, auto&... element) {
+    if (prefetch) {  // what the next row's sums will read
+      const int64_t next = row.start + row.count + i[0];
+      __builtin_prefetch(work.g + next, 0, 2);
+      __builtin_prefetch(work.m + next, 0, 2);
+      __builtin_prefetch(work.v + next, 0, 2);
     }
-  }
-  return run([](uint32_t place) { return place; });
+    update_element(work.step, segment, work.shift, work.noise(row, i), outcome, element...);
+  };
+  return block.map<adacn::Outcome<A>>(row, visit, work.x, work.g, work.m, work.v, work.b);
+}
+
+// Rows of one element: each lane is a segment.
+template <class W, class S, class A = Wide<W>>
+adacn::Outcome<A> update_column(Block& block, const adacn::Work<W, S>& work) {
+  using namespace adacn;
+  const Slice all{work.row, work.rows};
+  const auto visit = [&](auto i, auto& total, auto& scale, auto& slope, auto& x, auto g, auto& m,
+                         auto& v, auto& b) {
+    using V = std::decay_t<decltype(scale)>;
+    Secant<V> sums;
+    add_secant(work.step, scale, sums, x, g, m, v);
+    const auto segment =
+        Segment<V>::solve(scale, sums.at[kDot] - slope, sums.at[kFourth], work.step.eps);
+    Outcome<V> outcome;
+    auto new_x = x;
+    auto new_m = m, new_v = v, new_b = b;
+    update_element(work.step, segment, work.shift, work.noise(all, i), outcome, new_x, g, new_m,
+                   new_v, new_b);
+    const auto keep = [&](auto& old, auto updated) {
+      narrow(old, segment.skipped ? widen(old) : widen(updated), Like<V, uint32_t>{});
+    };
+    keep(x, new_x), keep(m, new_m), keep(v, new_v), keep(b, new_b);
+    remember(scale, slope, segment.skipped, work.step.scale, outcome.at[kSlope]);
+    total.add(kSquares, segment.skipped ? V{} : outcome.at[kSquares]);
+    total.add(kSkipped, segment.skipped ? V{} + 1 : V{});
+  };
+  return block.map<Outcome<A>>(all, visit, &work.last_scale(0) - work.row,
+                               &work.last_slope(0) - work.row, work.x, work.g, work.m, work.v,
+                               work.b);
 }
 
 template <class W, class S, class A = Wide<W>>
 adacn::Outcome<A> update_tile(Block& block, const adacn::Work<W, S>& work) {
   using namespace adacn;
   const bool split = work.entry.chunks;
+  if (!split && work.slice.count == 1) return update_column(block, work);
   Outcome<A> total;
-  for (int r = 0; r < work.rows; ++r) {
-    const Slice row = work.row_slice(r);
-    const Segment<A> segment =
-        split ? work.split_segment()
-              : work.whole_segment(r, work.secant(block, row, work.last_scale(r)));
-    Outcome<A> outcome;
-    if (segment.skipped) {
-      outcome.at[kSkipped] = work.starts_row();
-    } else {
-      outcome = update_row(block, work, row, segment);
+  const int batch = larger(kBatch / work.slice.count, 1);
+  for (int first = 0; first < work.rows; first += batch) {
+    const int end = smaller(first + batch, work.rows);
+    Segment<A> segments[kThreads];
+    for (int r = first; r < end; ++r) {
+      segments[r] =
+          split ? work.split_segment()
+                : work.whole_segment(r, work.secant(block, work.row_slice(r), work.last_scale(r)));
     }
-    if (!split) {
-      remember(work.last_scale(r), work.last_slope(r), segment.skipped, work.step.scale,
-               outcome.at[kSlope]);
+    for (int r = first; r < end; ++r) {
+      Outcome<A> outcome;
+      if (segments[r].skipped) {
+        outcome.at[kSkipped] = work.starts_row();
+      } else {
+        outcome = update_row(block, work, work.row_slice(r), segments[r]);
+      }
+      if (!split) {
+        remember(work.last_scale(r), work.last_slope(r), segments[r].skipped, work.step.scale,
+                 outcome.at[kSlope]);
+      }
+      total.merge(outcome.at);
     }
-    total.merge(outcome.at);
   }
   return total;
 }

@@ -2,26 +2,24 @@
 #pragma once
 
 #include "../tiles.h"
+#include "vectors.h"
 
 namespace cubic::cpu {
 
-// Each lane keeps its own sums, so the compiler vectorizes without reordering any arithmetic.
-constexpr int kLanes = 64;
+// One vector of an operand of Block::map.
+template <int kCount, class T>
+struct Held {
+  T* data;
+  decltype(load<kCount>(data, 0)) value{};
 
-template <class T>
-inline T kZeros[kLongRow] = {};
-
-template <class T>
-inline T* operand(T* data, int64_t start) {
-  if constexpr (std::is_const_v<T>) {
-    if (!data) return kZeros<std::remove_const_t<T>>;
+  Held(T* from, int64_t at, int count) : data(from + at) {
+    if (!std::is_const_v<T> || from) value = load<kCount>(data, count);
   }
-  return data + start;
-}
-template <class T>
-inline T* operand(Out<T> out, int64_t start) {
-  return out.data + start;
-}
+  Held(Out<T> to, int64_t at, int) : data(to.data + at) {}
+  void write(int count) {
+    if constexpr (!std::is_const_v<T>) store(data, value, count);
+  }
+};
 
 struct Block {
   int64_t index;
@@ -44,41 +42,35 @@ struct Block {
     for (int64_t i = index * kThreads; i < smaller(count, (index + 1) * kThreads); ++i) visit(i);
   }
 
-  // Calls visit(i, tally, operand[slice.start + i]...) for every i in the slice.
+  // Calls visit(i, tally, operand[slice.start + i]...) on vectors of i that cover the slice.
   template <class Result, class F, class... Operands>
   Result map(Slice slice, F visit, Operands... operands) const {
-    return loop<Result>(slice.count, visit, operand(operands, slice.start)...);
-  }
+    using Value = typename Result::Value;
+    constexpr int kCount = kVectorBytes / kWidest<Value, Element<Operands>...>;
+    using Sums = typename Result::template Of<Vector<Value, kCount>>;
+    constexpr auto kLane = iota(std::make_integer_sequence<int, kCount>());
 
- private:
-  template <class Result, class F, class... T>
-  static Result loop(int count, F visit, T*... data) {
-    constexpr int kSize = Result::kSize;
-    alignas(64) typename Result::Value lanes[kSize + 1][kLanes];
-    UNROLL for (int k = 0; k < kSize; ++k) {
-      for (int j = 0; j < kLanes; ++j) lanes[k][j] = Result::identity(k);
-    }
-    for (int first = 0; first < count; first += kLanes) {
-      const int width = smaller(kLanes, count - first);
-#pragma GCC ivdep
-      for (int j = 0; j < width; ++j) {
-        Result lane;
-        UNROLL for (int k = 0; k < kSize; ++k) lane.at[k] = lanes[k][j];
-        visit(first + j, lane, data[first + j]...);
-        UNROLL for (int k = 0; k < kSize; ++k) lanes[k][j] = lane.at[k];
+    const auto step = [&](Sums& sums, int i, int count) {
+      [&](auto... held) {
+        visit(kLane + i, sums, held.value...);
+        (held.write(count), ...);
+      }(Held<kCount, Element<Operands>>(operands, slice.start + i, count)...);
+    };
+    Sums sums;
+    int i = 0;
+    for (; i + kCount <= slice.count; i += kCount) step(sums, i, kCount);
+    if (const int rest = slice.count - i) {
+      Sums more = sums;
+      step(more, i, rest);
+      UNROLL for (int k = 0; k < Result::kSize; ++k) {
+        sums.at[k] = convert<Value>(kLane) < Value(rest) ? more.at[k] : sums.at[k];
       }
     }
     Result result;
-    UNROLL for (int k = 0; k < kSize; ++k) result.at[k] = fold<Result, kLanes / 2>(k, lanes[k]);
+    UNROLL for (int k = 0; k < Result::kSize; ++k) {
+      result.at[k] = fold(sums.at[k], [k](auto a, auto b) { return Result::combine(k, a, b); });
+    }
     return result;
-  }
-
-  template <class Result, int kHalf, class T>
-  static T fold(int k, T* lanes) {
-#pragma GCC unroll 1
-    for (int j = 0; j < kHalf; ++j) lanes[j] = Result::combine(k, lanes[j], lanes[j + kHalf]);
-    if constexpr (kHalf > 1) return fold<Result, kHalf / 2>(k, lanes);
-    return lanes[0];
   }
 };
 

@@ -15,20 +15,6 @@ struct Held : Fragment<T, Span> {
   KERNEL_FN Held(Out<T> to, const Span&) : data(to.data) {}
 };
 
-template <class T>
-struct Element {
-  using Type = std::remove_pointer_t<T>;
-};
-template <class T>
-struct Element<Out<T>> {
-  using Type = T;
-};
-
-template <class... T>
-constexpr int kWidest = ((sizeof(T) == 8) || ...)   ? 8
-                        : ((sizeof(T) == 4) || ...) ? 4
-                                                    : 2;
-
 struct Block {
   int64_t index;
 
@@ -73,11 +59,11 @@ struct Block {
   // thread's tally. All loads are issued before the first use, to keep many bytes in flight.
   template <class Result, class F, class... Operands>
   KERNEL_FN Result map(Slice slice, F visit, Operands... operands) const {
-    using Share = Span<kWidest<typename Element<Operands>::Type...>>;
+    using Share = Span<kWidest<Element<Operands>...>>;
     Result result;
 #pragma unroll 1
     for (Share span(slice, threadIdx.x, kThreads); !span.done(); span.advance()) {
-      apply(span, visit, result, Held<typename Element<Operands>::Type, Share>(operands, span)...);
+      apply(span, visit, result, Held<Element<Operands>, Share>(operands, span)...);
     }
     return result;
   }

@@ -3,8 +3,11 @@
 
 #include "kernel.cuh"
 
-namespace cubic::cuda {
+namespace api {
 namespace {
+
+using namespace cubic;
+using cubic::cuda::kernel;
 
 void check(cudaError_t error) {
   if (error == cudaSuccess) return;
@@ -28,7 +31,7 @@ class OnDevice {
 
 }  // namespace
 
-void launch(const Launch& launch, int device, void* stream) {
+void launch_cuda(const Launch& launch, int device, void* stream) {
   const OnDevice guard(device);
   dispatch(launch, [&](auto pass, auto args) {
     void* arguments[] = {&args};
@@ -37,7 +40,7 @@ void launch(const Launch& launch, int device, void* stream) {
   });
 }
 
-std::string obstacle(int device) {
+std::string cuda_obstacle(int device) {
   try {
     const OnDevice guard(device);
     cudaFuncAttributes attributes;  // loads the code, so a driver or GPU that cannot run it fails
@@ -48,4 +51,4 @@ std::string obstacle(int device) {
   }
 }
 
-}  // namespace cubic::cuda
+}  // namespace api

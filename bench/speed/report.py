@@ -1,0 +1,126 @@
+"""Tables, the targets, and the plot."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .cubic import AUTHORS, LAZY
+from .steps import ADAMW, APOLLO, COMPILED
+from .timing import Row
+
+Results = dict[str, Any]
+
+
+def table(rows: Sequence[Row]) -> str:
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def pivot(rows: Sequence[Row], down: Sequence[str], value: str) -> list[Row]:
+    """One line per combination of the `down` keys, and a column per name."""
+    lines: dict[tuple[Any, ...], Row] = {}
+    for row in rows:
+        head = {key: row[key] for key in down}
+        lines.setdefault(tuple(head.values()), head)[row["name"]] = row.get(value, "")
+    return list(lines.values())
+
+
+def _target(what: str, model: str, value: float, goal: float, at_most: bool = False) -> Row:
+    met = value <= goal if at_most else value >= goal
+    bound = f"{'at most' if at_most else 'at least'} {goal}"
+    return {"target": what, "on": model, "goal": bound, "measured": round(value, 2), "met": met}
+
+
+def _adacn_targets(rows: Sequence[Row], gpu: bool) -> Iterator[Row]:
+    ours = "cuda" if gpu else "cpu"
+    for ms in pivot(rows, ["model", "parameters"], "ms"):
+        model, size = ms["model"], ms["parameters"]
+        row, narrow = ms[f"{ours} row"], ms[f"{ours} row, bfloat16 state"]
+        copy = {r["name"]: r["copy_ms"] for r in rows if r["model"] == model}
+        if gpu and size >= 1e8:
+            for scope, moved in {"row": 36, "tensor": 48, "global": 48}.items():
+                share = moved / ms[f"cuda {scope}"] / (8 / copy[f"cuda {scope}"])
+                yield _target(f"share of copy bandwidth, {scope}", model, share, 0.9)
+            yield _target("Triton's time over CUDA's", model, ms["triton row"] / row, 1.15, True)
+        if gpu:
+            yield _target(
+                "Triton's speed-up on compiled", model, ms[COMPILED] / ms["triton row"], 1
+            )
+        yield _target("speed-up on compiled", model, ms[COMPILED] / row, 2 if gpu else 1.75)
+        if not gpu:
+            yield _target("speed-up on compiled, bfloat16 state", model, ms[COMPILED] / narrow, 2)
+        yield _target("speed-up on Apollo", model, ms[APOLLO] / row, 10 if gpu else 6)
+        if size >= 1e7:
+            yield _target("time over AdamW's", model, row / ms[ADAMW], 1.3, True)
+        if size >= 1e7 and gpu:
+            yield _target("time over AdamW's, bfloat16 state", model, narrow / ms[ADAMW], 0.9, True)
+        if model in (("ResNet-20", "DenseNet-121") if gpu else ("300 tiny tensors",)):
+            yield _target("speed-up on AdamW", model, ms[ADAMW] / row, 2)
+
+
+def _adacubic_targets(rows: Sequence[Row], gpu: bool) -> Iterator[Row]:
+    ours = "cuda" if gpu else "cpu"
+    for ms, own in zip(*(pivot(rows, ["model"], key) for key in ("ms", "own_ms")), strict=True):
+        if AUTHORS not in ms:
+            continue
+        model, theirs = ms["model"], ms[AUTHORS]
+        if model in ("VGG11", "ResNet34"):
+            yield _target("AdaCubic's own work, speed-up", model, own[AUTHORS] / own[ours], 20)
+        if model == "ResNet-20" and gpu:
+            yield _target("AdaCubic as a graph, speed-up", model, theirs / ms["cuda, graph"], 2)
+        lazy = min(value for key, value in ms.items() if "hessian_every" in key)
+        yield _target(f"hessian_every={LAZY}, speed-up", model, theirs / lazy, 2.5)
+
+
+def targets(results: Results) -> list[Row]:
+    gpu = results["machine"]["device"] == "cuda"
+    found = [*_adacn_targets(results.get("steps", []), gpu)]
+    for row in results.get("host", []):
+        if row["name"] == ("cuda row" if gpu else "cpu row, without its launches"):
+            found.append(_target("host time, µs", "300 tensors", row["ms"] * 1e3, 120, True))
+    return [*found, *_adacubic_targets(results.get("cubic", []), gpu)]
+
+
+def markdown(results: Results) -> str:
+    kernels, steps = results.get("kernels", []), results.get("steps", [])
+    by_model = [row | {"optimizer": row["name"], "name": row["model"]} for row in steps]
+    tables = {
+        "Passes, GB/s": pivot(kernels, ["backend", "elements", "width", "aligned"], "GB/s"),
+        "optimizer.step(), ms": pivot(by_model, ["optimizer"], "ms"),
+        "Host time, 300 tensors": results.get("host"),
+        "AdaCubic": results.get("cubic"),
+        "Training steps": results.get("training"),
+        "Scaling": results.get("scaling"),
+        "Targets": targets(results),
+    }
+    return "\n\n".join(f"## {title}\n\n{table(rows)}" for title, rows in tables.items() if rows)
+
+
+def plot(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    ours = "cuda" if results["machine"]["device"] == "cuda" else "cpu"
+    series = {
+        f"{ours} row, bfloat16 state": ("AdaCN, bfloat16 state", "#7fb2e5"),
+        f"{ours} row": ("AdaCN", "#1f5fa8"),
+        COMPILED: ("torch.compile of Algorithm 1", "#e08a2e"),
+        APOLLO: ("Apollo", "#8c8c8c"),
+    }
+    lines = pivot(results["steps"], ["model"], "ms")
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for i, (name, (label, colour)) in enumerate(series.items()):
+        ratios = [line[name] / line[ADAMW] for line in lines]
+        places = [x + (i - 1.5) * 0.2 for x in range(len(lines))]
+        axes.bar(places, ratios, 0.19, label=label, color=colour)
+    axes.axhline(1, color="black", linewidth=1)
+    axes.set_yscale("log")
+    axes.set_yticks([0.25, 0.5, 1, 2, 4, 8, 16], ["0.25", "0.5", "1", "2", "4", "8", "16"])
+    axes.minorticks_off()
+    axes.set_xticks(range(len(lines)), [line["model"] for line in lines], rotation=20, ha="right")
+    axes.set_ylabel("step time / fused AdamW's")
+    axes.set_title(f"optimizer.step() on {results['machine']['processor']} (lower is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=110)

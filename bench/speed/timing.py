@@ -1,0 +1,87 @@
+"""Interleaved wall-clock timing, from a cold cache."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+Row = dict[str, Any]
+
+
+class Job(NamedTuple):
+    run: Callable[[], object]
+    prepare: Callable[[], object] = lambda: None  # not timed
+
+
+@dataclass
+class Bench:
+    device: torch.device
+    quick: bool = False  # tiny sizes and few rounds, to check that everything runs
+    authors: Path | None = None
+    models: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.gpu = self.device.type == "cuda"
+        self.backends = ["cuda", "triton"] if self.gpu else ["cpu"]
+        self._evictor = torch.zeros(2**20 if self.quick else 2**25, device=self.device)
+        free = torch.cuda.mem_get_info()[0] if self.gpu else psutil.virtual_memory().available
+        self.memory = 0.7 * free
+
+    def now(self) -> float:
+        if self.gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def _evict(self) -> None:
+        self._evictor.sum()  # by reading, so that no dirty lines are left to write back
+
+    def wall(self, job: Job) -> float:
+        job.prepare()
+        self._evict()
+        start = self.now()
+        job.run()
+        return self.now() - start
+
+    def host(self, job: Job) -> float:
+        """Until the call returns, with warm caches."""
+        job.prepare()
+        start = self.now()
+        job.run()
+        return time.perf_counter() - start
+
+    def device_time(self, job: Job) -> float:
+        if not self.gpu:
+            return self.wall(job)
+        job.prepare()
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for _ in range(4):  # also keeps the GPU busy while the host queues the job
+            self._evict()
+        start.record()
+        job.run()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    def race(
+        self,
+        jobs: Mapping[str, Job],
+        rounds: int = 15,
+        clock: Callable[[Job], float] | None = None,
+        warm_up: int = 3,
+    ) -> dict[str, Row]:
+        """Each job's median, and its interquartile range as a share of that."""
+        times: dict[str, list[float]] = {name: [] for name in jobs}
+        for _ in range(warm_up + (2 if self.quick else rounds)):
+            for name, job in jobs.items():
+                times[name].append((clock or self.wall)(job))
+        return {name: summary(values[warm_up:]) for name, values in times.items()}
+
+
+def summary(seconds: list[float]) -> Row:
+    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+    return {"ms": float(f"{median * 1e3:.4g}"), "spread": round((high - low) / median, 3)}

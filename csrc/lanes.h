@@ -1,0 +1,153 @@
+// What lets one piece of element math serve a CUDA thread's scalars and a CPU's SIMD vectors.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX512F__
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 warns about its own header
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#ifdef __CUDACC__
+#define KERNEL_FN __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#else
+#define KERNEL_FN inline
+#endif
+#ifndef UNROLL
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace cubic {
+
+template <class V, class = void>
+struct Lanes {
+  using Scalar = V;
+  template <class T>
+  using Like = T;
+};
+
+#ifndef __CUDACC__
+template <class T, int kCount>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
+};
+template <class T, int kCount>
+using Vector = typename VectorOf<T, kCount>::Type;
+
+template <class V>
+struct Lanes<V, std::void_t<decltype(std::declval<V>()[0])>> {
+  using Scalar = std::decay_t<decltype(std::declval<V>()[0])>;
+  static constexpr int kCount = sizeof(V) / sizeof(Scalar);
+  template <class T>
+  using Like = Vector<T, kCount>;
+};
+#endif
+
+template <class V>
+using Scalar = typename Lanes<V>::Scalar;
+// As many lanes as V has, of type T.
+template <class V, class T>
+using Like = typename Lanes<V>::template Like<T>;
+template <class V>
+constexpr bool kIsVector = !std::is_same_v<V, Scalar<V>>;
+
+template <class T, class V>
+KERNEL_FN Like<V, T> convert(V value) {
+#ifndef __CUDACC__
+  if constexpr (kIsVector<V>) {
+    return __builtin_convertvector(value, Like<V, T>);
+  } else
+#endif
+    return T(value);
+}
+
+// The same bits, lane by lane.
+template <class T, class V>
+KERNEL_FN Like<V, T> bit_cast(V from) {
+  Like<V, T> to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// `value` in every lane, unless it is a vector already.
+template <class V, class T>
+KERNEL_FN V spread(T value) {
+  if constexpr (kIsVector<V> && !kIsVector<T>) {
+    return Scalar<V>(value) - V{};
+  } else {
+    return value;
+  }
+}
+
+// A NaN in `a` comes through.
+template <class V, class T>
+KERNEL_FN V smaller(V a, T other) {
+  const V b = spread<V>(other);
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vector<float, 16>>) return _mm512_min_ps(b, a);
+#endif
+  return b < a ? b : a;
+}
+template <class V, class T>
+KERNEL_FN V larger(V a, T other) {
+  const V b = spread<V>(other);
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vector<float, 16>>) return _mm512_max_ps(b, a);
+#endif
+  return b > a ? b : a;
+}
+
+template <class V>
+KERNEL_FN V magnitude(V value) {
+  if constexpr (kIsVector<V>) {
+    using Bits = std::conditional_t<sizeof(Scalar<V>) == 8, uint64_t, uint32_t>;
+    return bit_cast<Scalar<V>>(bit_cast<Bits>(value) & (~Bits(0) >> 1));
+  } else {
+    return std::fabs(value);
+  }
+}
+
+template <class V>
+KERNEL_FN V square_root(V value) {
+  if constexpr (kIsVector<V>) {
+    for (int j = 0; j < Lanes<V>::kCount; ++j) value[j] = std::sqrt(value[j]);
+    return value;
+  } else {
+    return std::sqrt(value);
+  }
+}
+
+// Good to 2 ulp. The result for 0 is not defined.
+template <class V>
+KERNEL_FN V inverse_sqrt(V value) {
+#if defined(__CUDACC__)
+  return rsqrt(value);
+#else
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vector<float, 16>>) {
+    const V guess = _mm512_rsqrt14_ps(value);  // and one step of Newton's method
+    return guess + guess * (0.5f - 0.5f * guess * (guess * value));
+  }
+#endif
+  return 1 / square_root(value);
+#endif
+}
+
+// A quotient good to 2 ulp, for sums that only steer a search.
+template <class V>
+KERNEL_FN V rough_quotient(V a, V b) {
+#ifdef __CUDACC__
+  if constexpr (std::is_same_v<V, float>) return __fdividef(a, b);
+#endif
+  return a / b;
+}
+
+}  // namespace cubic
