@@ -19,7 +19,9 @@ from setuptools.command.build_ext import build_ext
 
 # Without errno, sqrt vectorizes. No vector crosses a library boundary, so their ABI is no concern.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi"]
-OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+# OpenMP shares torch's runtime. The rest lets GCC move uniform branches out of the long loops.
+CPU_FLAGS = ["-fopenmp", "--param=max-unswitch-insns=400", "--param=max-unswitch-level=5"]
+CPU_FLAGS = CPU_FLAGS if sys.platform == "linux" else []
 INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": "-march=skylake-avx512 -mtune=generic"}
@@ -55,7 +57,7 @@ def architecture_flags(nvcc: str) -> list[str]:
 
 
 def runtime_dirs(nvcc: str) -> list[str]:
-    """Where this nvcc's libcudart_static.a is. pip's copy has lib/, where its profile says lib64/."""
+    """Where this nvcc's libcudart_static.a is. pip's copy has it in lib/."""
     plan = subprocess.run([nvcc, "--dryrun", "x.cu"], capture_output=True, text=True, check=True)
     (top,) = re.findall(r"^#\$ TOP=(.*)$", plan.stderr, re.MULTILINE)
     return [*re.findall(r'"-L([^"]+)"', plan.stderr), f"{top}/lib"]
@@ -63,7 +65,7 @@ def runtime_dirs(nvcc: str) -> list[str]:
 
 class Build(build_ext):
     def compile_cpu(self, isa: str) -> str:
-        flags = [*CXX_FLAGS, *OPENMP, *INSTRUCTION_SETS[isa].split(), f"-Dcubic={isa}"]
+        flags = [*CXX_FLAGS, *CPU_FLAGS, *INSTRUCTION_SETS[isa].split(), f"-Dcubic={isa}"]
         folder = os.path.join(self.build_temp, isa)
         return self.compiler.compile(["csrc/cpu/kernels.cpp"], folder, extra_postargs=flags)[0]
 
@@ -99,7 +101,7 @@ setup(
             ["csrc/module.cpp", "csrc/cpu/launch.cpp"],
             include_dirs=include_dirs(),
             extra_compile_args=CXX_FLAGS,
-            extra_link_args=OPENMP,
+            extra_link_args=CPU_FLAGS[:1],
             language="c++",
         )
     ],

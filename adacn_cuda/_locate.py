@@ -1,4 +1,4 @@
-"""Keeps a source checkout, which Python finds first when run from its root, from hiding an install."""
+"""Keeps a checkout, which Python finds first when run from its root, from hiding an install."""
 
 import sys
 from importlib.machinery import PathFinder

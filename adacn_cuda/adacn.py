@@ -89,7 +89,7 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient. Returns the closure's result, if given one."""
+        """Updates every parameter that has a gradient. Returns the closure's result, if any."""
         loss = None
         if closure is not None:
             with torch.enable_grad():

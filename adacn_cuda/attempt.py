@@ -34,7 +34,14 @@ class Phases(NamedTuple):
         try:
             self.propose()
             with start.rewound():
-                self.judge()
+                try:
+                    self.judge()
+                except RuntimeError as error:
+                    if region.trial_needs_grad or "require grad" not in str(error):
+                        raise
+                    region.trial_needs_grad = True
+                    start.restore()
+                    self.judge()
         finally:
             self.settle()
 
@@ -72,7 +79,7 @@ class Attempt:
 
     def _judge(self) -> None:
         trial_loss = self._region.control.trial_loss
-        trial_loss.copy_(self.closure.again())
+        trial_loss.copy_(self.closure.again(self._region.trial_needs_grad))
         if self.ranks is not None:
             dist.all_reduce(trial_loss.div_(self.ranks.size()), group=self.ranks)
         self._region.decide("adacubic_verdict")

@@ -166,8 +166,8 @@ class FlatOptimizer(Optimizer, Generic[B]):
         checkpoint.check_groups(saved["param_groups"], self.param_groups, self.NAME)
         try:
             self._check_groups(saved["param_groups"])
-        except KeyError as key:
-            raise ValueError(f"the checkpoint's groups have no {key}") from None
+        except KeyError as missing:
+            raise ValueError(f"the checkpoint's groups have no {missing}") from None
         keys = (key for group in saved["param_groups"] for key in group["params"])
         params = (param for group in self.param_groups for param in group["params"])
         owners = dict(zip(keys, params, strict=True))
@@ -208,7 +208,8 @@ class FlatOptimizer(Optimizer, Generic[B]):
 
     def _describe(self, state: dict[Tensor, Any]) -> tuple[list[Slot], list[Tensor]]:
         """A slot for each parameter that trains or has state. Frozen ones cost no memory."""
-        slots, stateless, seen, position = [], [], set(), 0
+        slots, stateless, position = [], [], 0
+        seen: set[int] = set()
         for index, group in enumerate(self.param_groups):
             for param in group["params"]:
                 if id(param) in seen:

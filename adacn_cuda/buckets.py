@@ -135,7 +135,7 @@ class AdaCNBucket(Bucket):
         return state
 
     def reduce(self) -> None:
-        """Sums the last pass's records per range, and each tensor's over the ranks that share it."""
+        """Sums the last pass's records per range, and each tensor's over the ranks."""
         self.run("adacn_reduce")
         if self.sharding:
             self.sharding.all_reduce(self.args.sums[: len(self.slots)])
@@ -166,7 +166,7 @@ class AdaCubicBucket(Bucket):
         self.blocks |= {f"adacubic_{name}": 1 for name in ("bracket", "narrow", "verdict")}
 
     def join(self, backend: Backend, control: Tensor, all_partials: Tensor, first: int) -> None:
-        """Shares the region's scalars and records, or keeps copies if they are on another device."""
+        """Shares the region's scalars and records, or copies them from another device."""
         size, tiles = self.tiling.size, self.tiling.tiles
         self.partials_there = all_partials[first : first + tiles]
         self.args = records.AdaCubicArgs(

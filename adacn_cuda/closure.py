@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -72,7 +73,7 @@ class Closure:
         self._copies: dict[int, Tensor] = {}
 
     @contextmanager
-    def paths(self) -> Iterator[None]:
+    def paths(self, grad: bool = True) -> Iterator[None]:
         """Keeps to code that has a second derivative, and whose dropout can be replayed."""
         cudnn = torch.backends.cudnn.enabled
 
@@ -91,7 +92,10 @@ class Closure:
             stack.enter_context(register_module_forward_pre_hook(enter))
             stack.enter_context(register_module_forward_hook(leave))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.enable_grad())  # a closure may differentiate, as PINNs do
+            stack.enter_context(torch.set_grad_enabled(grad))
+            # Without a graph, attention would take a path that rounds and pads differently.
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
             if self._second_order:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             yield
@@ -130,10 +134,10 @@ class Closure:
             )
         return loss
 
-    def again(self) -> Tensor:
-        """The loss at the moved weights. Buffers start as they did the first time, and are dropped."""
+    def again(self, grad: bool) -> Tensor:
+        """The loss at the moved weights. It runs on the copies of the buffers."""
         with ExitStack() as stack:
-            stack.enter_context(self.paths())
+            stack.enter_context(self.paths(grad))
             for norm in self._norms:  # in training, it then leaves its statistics alone
                 stack.callback(norm.__dict__.__setitem__, "track_running_stats", True)
                 norm.__dict__["track_running_stats"] = False

@@ -16,7 +16,7 @@ NO_SECOND_DERIVATIVE = (
     "AdaCubic needs second derivatives, and {} has none. Write that part of the model with "
     "ordinary torch operations, or use AdaCN"
 )
-# The loss averages the rounding errors of many low-precision operations, so it is steadier than any.
+# The loss averages the rounding errors of many narrow operations, so it is steadier than any one.
 AVERAGING = 1 / 16
 TF32_EPS = 2.0**-10
 MATMULS = ("AddmmBackward0", "MmBackward0", "BmmBackward0")

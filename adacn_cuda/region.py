@@ -41,6 +41,7 @@ class Region:
             for bucket in self.buckets
             for i, slot in enumerate(bucket.slots)
         }
+        self.trial_needs_grad = False  # until a closure turns out to differentiate, as PINNs do
         self.seeded_from: object = None  # the process group whose seed it has
 
     def run(self, *passes: str) -> None:

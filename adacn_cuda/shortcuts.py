@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 class _Regrafted(torch.autograd.Function):
-    """Returns `results`, as functions of (grad_output, input, weight) with the derivative `rule`."""
+    """Returns `results`, as functions of (grad_output, input, weight) with derivative `rule`."""
 
     @staticmethod
     def forward(ctx: Any, rule: Any, results: Gradients, *operands: Tensor | None) -> Any:

@@ -1,4 +1,4 @@
-"""`optimizer.state`: views of the flat buffers, in dictionaries that notice when they are edited."""
+"""`optimizer.state`: views of the flat buffers, in dictionaries that notice edits."""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -70,7 +70,7 @@ class Table:
         return self._reader.unchanged(self._parts())
 
     def point(self, array: int, tensors: list[Tensor | None]) -> None:
-        """Fills one array with a tensor or None per parameter, copying any that kernels cannot walk."""
+        """Fills one array with a tensor or None per parameter, copying any in another layout."""
         if self._slots[0].sharding:
             pairs = zip(tensors, self.params, strict=True)
             tensors = [t if t is None else local_like(t, param) for t, param in pairs]

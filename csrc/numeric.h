@@ -33,6 +33,19 @@ template <class V>
 KERNEL_FN V saturate(V value, Scalar<V> limit) {
   return larger(smaller(value, limit), -limit);
 }
+// The same in one instruction, where nothing depends on what becomes of a NaN.
+template <class V>
+KERNEL_FN V confine(V value, Scalar<V> limit) {
+#if defined(__CUDACC__)
+  return fmax(fmin(value, limit), -limit);
+#else
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vector<float, 16>>)
+    return _mm512_range_ps(value, spread<V>(limit), 2);
+#endif
+  return saturate(value, limit);
+#endif
+}
 template <class V>
 KERNEL_FN auto is_finite(V value) {
   return magnitude(value) <= kLargest<V>;

@@ -67,9 +67,7 @@ def main() -> None:
         train("AdaCN", AdaCN, x, y),
         train("AdaCubic", AdaCubic, x, y),
     ]
-    print(
-        f"\n{'on ' + DEVICE.type:14}{'backend':10}{'accuracy':>9}{'optimizer.step()':>19}{'training step':>17}"
-    )
+    print(f"\non {DEVICE.type:11}backend    accuracy   optimizer.step()    training step")
     print(*rows, sep="\n")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -99,9 +100,7 @@ def test_a_graphed_adacubic_step_equals_the_eager_one(fast, monkeypatch):
             if k == 9:
                 optimizer.param_groups[0]["weight_decay"] = 0.1
             model.train(k < 15)
-            losses.append(
-                step(*batch) if graphed else optimizer.step(lambda b=(*batch,): function(*b))
-            )
+            losses.append(step(*batch) if graphed else optimizer.step(partial(function, *batch)))
             scheduler.step()
         runs.append(
             [losses, snapshot(optimizer), model.state_dict(), torch.rand(3, device=fast.device)]

@@ -146,3 +146,10 @@ def test_no_drift_in_100_000_steps(fast):
     print(errors, relative_error([p], oracle.x), resident_bytes(fast.device) - start)
     assert errors[0] < 1e-10 and errors[1] < 1e-4 and relative_error([p], oracle.x) < 1e-10
     assert resident_bytes(fast.device) - start < 2**20
+
+
+def test_nan_weights_are_not_hidden(target):
+    (p,) = target.params([(2, 40)])
+    p.data[0, 0], p.grad = math.nan, torch.ones_like(p)
+    target.adacn([p]).step()
+    assert p.isnan().nonzero().tolist() == [[0, 0]]

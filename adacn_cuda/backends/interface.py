@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# launch(bucket, pass name, blocks). It reads bucket.args and the table last sent, and does not wait.
+# launch(bucket, pass name, blocks). It reads bucket.args and the table last sent, and never waits.
 Launch = Callable[[Any, str, int], None]
 
 

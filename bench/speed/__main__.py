@@ -1,4 +1,4 @@
-"""Times everything on the GPU if there is one, else on the CPU, and writes JSON, tables and a plot."""
+"""Times everything, on the GPU if there is one, and writes JSON, tables and a plot."""
 
 import argparse
 import json

@@ -50,8 +50,10 @@ def _adacubic_jobs(x: Tensor, g: Tensor, backend: str) -> dict[str, Job]:
     for array in (GRADIENTS, PRODUCTS):
         table.point(array, [g])
     table.send([*plan.settings._replace(share=1, tiny=region.tiny), *plan.groups])
-    bracket: Callable[[], Any] = partial(region.decide, "adacubic_bracket")
-    before = {"measure": bracket, "trial": partial(region.solve, 0.01)}
+    before: dict[str, Callable[[], Any]] = {
+        "measure": partial(region.decide, "adacubic_bracket"),
+        "trial": partial(region.solve, 0.01),
+    }
     return {
         name: Job(partial(region.run, f"adacubic_{name}"), before.get(name, lambda: None))
         for name in ADACUBIC

@@ -90,7 +90,8 @@ def _upkeep(bench: Bench, make: Make, shapes: Shapes) -> Row:
     params = [torch.randn(shape, device=bench.device).requires_grad_() for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param) * 0.02
-    file, made = io.BytesIO(), []
+    file = io.BytesIO()
+    made: list[Any] = []
 
     def start() -> None:  # with a step, since torch.optim makes its state in the first
         made[:] = [make(params)]
@@ -116,7 +117,7 @@ def measure_scaling(bench: Bench) -> Iterator[Row]:
     cases = {
         "1x": base,
         "10x parameters": [(10 * shape[0], *shape[1:]) for shape in base],
-        "10x tensors": base * 10,
+        "10x tensors": [*base] * 10,
     }
     for case, shapes in list(cases.items())[: 1 if bench.quick else None]:
         for name in (ADAMW, "AdaCN"):

@@ -1,13 +1,13 @@
 """The parameter shapes of the models whose optimizer step is timed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torchvision
 
 from bench import models
 
-Shapes = list[tuple[int, ...]]
+Shapes = Sequence[tuple[int, ...]]
 
 
 def _of(make: Callable[[], torch.nn.Module]) -> Callable[[], Shapes]:
@@ -27,7 +27,7 @@ def _gpt2() -> Shapes:
 
 def _transformer_1b() -> Shapes:
     d, hidden = 2048, 5632
-    block: Shapes = [(d, d)] * 4 + [(hidden, d)] * 2 + [(d, hidden), (d,), (d,)]
+    block = [(d, d)] * 4 + [(hidden, d)] * 2 + [(d, hidden), (d,), (d,)]
     return [(32000, d), *block * 18, (d,)]
 
 

@@ -56,7 +56,7 @@ def _contestants(bench: Bench) -> dict[str, Contestant]:
 
 
 class Run:
-    """One optimizer on random weights. Gradients are cut from `pool`, at another place each time."""
+    """One optimizer on random weights. Gradients are cut from `pool`, each time elsewhere."""
 
     def __init__(self, contestant: Contestant, shapes: Shapes, pool: Tensor) -> None:
         self.shapes = [(sum(map(math.prod, shapes)),)] if contestant.flat else shapes

@@ -1,5 +1,6 @@
 """Interleaved wall-clock timing, from a cold cache."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -48,7 +49,9 @@ class Bench:
         return self.now() - start
 
     def host(self, job: Job) -> float:
-        """Until the call returns, with warm caches."""
+        """Until the call returns, with caches warm from the same call."""
+        job.prepare()
+        job.run()
         job.prepare()
         start = self.now()
         job.run()
@@ -77,7 +80,7 @@ class Bench:
         """Each job's median, and its interquartile range as a share of that."""
         times: dict[str, list[float]] = {name: [] for name in jobs}
         for _ in range(warm_up + (2 if self.quick else rounds)):
-            for name, job in jobs.items():
+            for name, job in random.sample(list(jobs.items()), len(jobs)):
                 times[name].append((clock or self.wall)(job))
         return {name: summary(values[warm_up:]) for name, values in times.items()}
 

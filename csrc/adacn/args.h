@@ -85,13 +85,8 @@ struct Work : Tile {
     return {slice.start + int64_t(r) * slice.count, slice.count};
   }
 
-  // Adds up the secant sums over `part`, without reducing them over the block.
-  template <class Block>
-  KERNEL_FN Secant<A> secant(Block& block, Slice part, A scale) const {
-    return block.template map<Secant<A>>(
-        part, [&](auto, auto& sums, auto... element) { add_secant(step, scale, sums, element...); },
-        step.decay == 0 ? nullptr : in(x), g, in(m), in(v));
-  }
+  // The weights, if the gradient depends on them.
+  KERNEL_FN const W* decayed() const { return step.decay == 0 ? nullptr : x; }
 
   // Row r of the tile, from sums that this block took.
   KERNEL_FN Segment<A> whole_segment(int r, const Secant<A>& sums) const {

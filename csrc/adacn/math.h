@@ -23,9 +23,11 @@ struct Step {
 };
 
 // The step that the moments stand for. It is never stored: the next call derives it again.
-template <class A, class V>
-KERNEL_FN V displacement(A scale, V m, V v) {
-  const V s = saturate(-scale * inverse_sqrt(v) * m, kLargest<V>);
+template <class A, class S>
+KERNEL_FN auto displacement(A scale, S first, S second) {
+  using V = decltype(widen(first));
+  const V m = widen(first), v = widen(second);
+  const V s = confine(-scale * inverse_sqrt(v) * m, kLargest<V>);
   return v > 0 ? s : V{};
 }
 
@@ -34,10 +36,9 @@ template <class V>
 using Secant = Tally<V, 2>;
 
 // Adds to s.g and sum(s^4). The second turns NaN if, and only if, a gradient is not finite.
-template <class A, class V, class Scale, class W, class S>
-KERNEL_FN void add_secant(const Step<A>& step, Scale last_scale, Secant<V>& sums, W x, W raw, S m,
-                          S v) {
-  const V s = displacement(last_scale, widen(m), widen(v)), g = step.gradient(widen(raw), widen(x));
+template <class A, class V, class W>
+KERNEL_FN void add_secant(const Step<A>& step, V s, Secant<V>& sums, W x, W raw) {
+  const V g = step.gradient(widen(raw), widen(x));
   sums.add(kDot, s * g);
   sums.add(kFourth, (s * s) * (s * s) + g * 0);
 }
@@ -58,21 +59,21 @@ enum { kSlope, kSquares, kSkipped };
 template <class V>
 using Outcome = Tally<V, 3>;
 
-// `shift` is rho/2 * norm(s). `noise` is random, and unused if nothing is 16 bits wide.
+// `last` is the previous step, and `shift` is rho/2 * its norm.
+// `noise` is random, and unused if nothing is 16 bits wide.
 template <class A, class Shared, class U, class V, class W, class S>
 KERNEL_FN void update_element(const Step<A>& step, const Segment<Shared>& segment, A shift, U noise,
-                              Outcome<V>& outcome, W& x, W raw, S& m, S& v, S& b) {
+                              Outcome<V>& outcome, V last, W& x, W raw, S& m, S& v, S& b) {
   const A limit = A(kCurvatureLimit);
   const V weight = widen(x), g = step.gradient(widen(raw), weight);
-  const V last = displacement(segment.last_scale, widen(m), widen(v));
   const U more = noise * 0x2c1b3c6du;
 
-  narrow(b, saturate(widen(b) + segment.coefficient * last * last, limit), more >> 16);  // eq. 11
-  const V d = smaller(larger(magnitude(widen(b) + shift), step.theta), limit);           // eq. 13
-  narrow(m, saturate(step.beta1 * widen(m) + step.rest1 * g, kLargest<S>),
+  narrow(b, confine(widen(b) + segment.coefficient * last * last, limit), more >> 16);  // eq. 11
+  const V d = smaller(larger(magnitude(widen(b) + shift), step.theta), limit);          // eq. 13
+  narrow(m, confine(step.beta1 * widen(m) + step.rest1 * g, kLargest<S>),
          noise & 0xffff);  // eq. 14
   narrow(v, step.beta2 * widen(v) + step.rest2 * d * d, more & 0xffff);
-  const V s = displacement(step.scale, widen(m), widen(v));
+  const V s = displacement(step.scale, m, v);
   const V move = step.shrink == 0 ? s : s - step.shrink * weight;
   narrow(x, saturate(weight + move, kLargest<W>), noise >> 16);
 

@@ -46,17 +46,12 @@ struct Prepare {
       const double scale =  // eq. 15
           group.lr * std::sqrt(1 - std::pow(group.beta2, k)) / (1 - std::pow(group.beta1, k));
       static_cast<Step<A>*>(args.steps)[tensor] = {
-          A(factor),
-          A(group.decoupled ? 0 : group.weight_decay),
-          A(group.decoupled ? group.lr * group.weight_decay : 0),
-          A(group.beta1),
-          A(1 - group.beta1),
-          A(group.beta2),
-          A(1 - group.beta2),
-          A(group.eps),
-          A(group.rho / 2),
-          A(group.theta),
-          A(scale)};
+          A(factor), A(group.decoupled ? 0 : group.weight_decay),
+          // A NaN in a tensor hyperparameter, which the host cannot refuse, reaches the weights
+          // here.
+          A((group.decoupled ? group.lr * group.weight_decay : 0) + 0 * (scale + group.rho)),
+          A(group.beta1), A(1 - group.beta1), A(group.beta2), A(1 - group.beta2), A(group.eps),
+          A(group.rho / 2), A(group.theta), A(scale)};
     });
   }
 };
@@ -70,7 +65,12 @@ struct Dot {
     Secant<Wide<W>> sums;
     if (args.moves(tile.tensor)) {
       const Work<W, S> work(args, tile);
-      sums = block.reduce(work.secant(block, tile.slice, work.last_scale(0)));
+      const auto scale = work.last_scale(0);
+      const auto add = [&](auto, auto& partial, auto x, auto g, auto m, auto v) {
+        add_secant(work.step, displacement(scale, m, v), partial, x, g);
+      };
+      sums = block.reduce(block.template map<Secant<Wide<W>>>(tile.slice, add, work.decayed(),
+                                                              work.g, in(work.m), in(work.v)));
     }
     if (block.leads()) sums.write(args.partials + block.index * kRecord);
   }

@@ -10,20 +10,37 @@ constexpr int kBatch = 256;  // elements of short rows whose sums are taken side
 constexpr int kPrefetchFrom =
     2048;  // a shorter row leaves the hardware's prefetchers no time to idle
 
+// Solves the secant equation of row r, and keeps its previous step so that it is derived only once.
+template <class W, class S, class A = Wide<W>>
+adacn::Segment<A> solve_row(Block& block, const adacn::Work<W, S>& work, int r, A* kept) {
+  const A scale = work.last_scale(r);
+  const auto visit = [&](auto, auto& sums, auto& s, auto x, auto g, auto m, auto v) {
+    s = adacn::displacement(scale, m, v);
+    add_secant(work.step, s, sums, x, g);
+  };
+  return work.whole_segment(
+      r, block.map<adacn::Secant<A>>(work.row_slice(r), visit, Out<A>{kept}, work.decayed(), work.g,
+                                     in(work.m), in(work.v)));
+}
+
+// A split row has no `kept` step.
 template <class W, class S, class A = Wide<W>>
 adacn::Outcome<A> update_row(Block& block, const adacn::Work<W, S>& work, Slice row,
-                             adacn::Segment<A> segment) {
-  const bool prefetch = row.count >= kPrefetchFrom && !work.entry.chunks;
-  const auto visit = [&](auto i, auto& outcome, auto&... element) {
+                             adacn::Segment<A> segment, const A* kept) {
+  const bool prefetch = kept && row.count >= kPrefetchFrom;
+  const auto visit = [&](auto i, auto& outcome, auto last, auto& x, auto g, auto& m, auto& v,
+                         auto& b) {
     if (prefetch) {  // what the next row's sums will read
       const int64_t next = row.start + row.count + i[0];
       __builtin_prefetch(work.g + next, 0, 2);
       __builtin_prefetch(work.m + next, 0, 2);
       __builtin_prefetch(work.v + next, 0, 2);
     }
-    update_element(work.step, segment, work.shift, work.noise(row, i), outcome, element...);
+    if (!kept) last = adacn::displacement(segment.last_scale, m, v);
+    update_element(work.step, segment, work.shift, work.noise(row, i), outcome, last, x, g, m, v,
+                   b);
   };
-  return block.map<adacn::Outcome<A>>(row, visit, work.x, work.g, work.m, work.v, work.b);
+  return block.map<adacn::Outcome<A>>(row, visit, kept, work.x, work.g, work.m, work.v, work.b);
 }
 
 // Rows of one element: each lane is a segment.
@@ -35,14 +52,15 @@ adacn::Outcome<A> update_column(Block& block, const adacn::Work<W, S>& work) {
                          auto& v, auto& b) {
     using V = std::decay_t<decltype(scale)>;
     Secant<V> sums;
-    add_secant(work.step, scale, sums, x, g, m, v);
+    const V last = displacement(scale, m, v);
+    add_secant(work.step, last, sums, x, g);
     const auto segment =
         Segment<V>::solve(scale, sums.at[kDot] - slope, sums.at[kFourth], work.step.eps);
     Outcome<V> outcome;
     auto new_x = x;
     auto new_m = m, new_v = v, new_b = b;
-    update_element(work.step, segment, work.shift, work.noise(all, i), outcome, new_x, g, new_m,
-                   new_v, new_b);
+    update_element(work.step, segment, work.shift, work.noise(all, i), outcome, last, new_x, g,
+                   new_m, new_v, new_b);
     const auto keep = [&](auto& old, auto updated) {
       narrow(old, segment.skipped ? widen(old) : widen(updated), Like<V, uint32_t>{});
     };
@@ -62,21 +80,21 @@ adacn::Outcome<A> update_tile(Block& block, const adacn::Work<W, S>& work) {
   const bool split = work.entry.chunks;
   if (!split && work.slice.count == 1) return update_column(block, work);
   Outcome<A> total;
+  Segment<A> segments[kThreads];
+  alignas(kVectorBytes) A steps[kLongRow];
   const int batch = larger(kBatch / work.slice.count, 1);
   for (int first = 0; first < work.rows; first += batch) {
     const int end = smaller(first + batch, work.rows);
-    Segment<A> segments[kThreads];
+    A* const kept = split ? nullptr : steps - work.row_slice(first).start;  // indexed like x
     for (int r = first; r < end; ++r) {
-      segments[r] =
-          split ? work.split_segment()
-                : work.whole_segment(r, work.secant(block, work.row_slice(r), work.last_scale(r)));
+      segments[r] = split ? work.split_segment() : solve_row(block, work, r, kept);
     }
     for (int r = first; r < end; ++r) {
       Outcome<A> outcome;
       if (segments[r].skipped) {
         outcome.at[kSkipped] = work.starts_row();
       } else {
-        outcome = update_row(block, work, work.row_slice(r), segments[r]);
+        outcome = update_row(block, work, work.row_slice(r), segments[r], kept);
       }
       if (!split) {
         remember(work.last_scale(r), work.last_slope(r), segments[r].skipped, work.step.scale,

@@ -37,7 +37,7 @@ struct Fragment {
   KERNEL_FN Value& operator[](int e) { return packs[e / kPack].at[e % kPack]; }
 
   // Elements past the end of the slice, and all elements of a null operand, are zeros.
-  KERNEL_FN void load(T* data, const Span& span) {
+  KERNEL_FN void load(const T* data, const Span& span) {
     UNROLL for (Pack& pack : packs) pack = Pack{};
     if (!data) return;
     move(data, span, [](auto& held, const auto& memory) { held = memory; });
@@ -51,7 +51,7 @@ struct Fragment {
 
  private:
   template <class Copy>
-  KERNEL_FN void move(T* data, const Span& span, Copy copy) {
+  KERNEL_FN void move(const T* data, const Span& span, Copy copy) {
     Value* base = const_cast<Value*>(data) + span.start;
 #ifdef __CUDACC__
     // Hides the pointer from the optimizer, which would otherwise keep every pack's address in

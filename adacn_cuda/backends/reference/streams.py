@@ -23,7 +23,7 @@ def bits_like(tensor: Tensor, key: int, first_index: int = 0) -> Tensor:
 
 
 def round_to(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
-    """Picks one of the two nearest numbers of `dtype`, with 16 bits of noise, so that it is unbiased."""
+    """Picks one of the two nearest numbers of `dtype`, without bias, from 16 bits of noise."""
     if dtype.itemsize > 2:
         return value
     info = torch.finfo(dtype)
