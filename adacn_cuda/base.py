@@ -105,7 +105,7 @@ class FlatOptimizer(Optimizer, Generic[B]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Checks the whole checkpoint, then copies it into the buffers that are already there."""
-        entries: dict[Tensor, Any] = {}
+        entries: dict[Any, Any] = {}
         before = self.param_groups
 
         def withhold(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -158,7 +158,7 @@ class FlatOptimizer(Optimizer, Generic[B]):
     def _fresh_monitor(self) -> SkipMonitor:
         return SkipMonitor(self.SKIP_MESSAGE, known=self.skipped.item())
 
-    def _check_checkpoint(self, saved: dict[str, Any]) -> dict[Tensor, Any]:
+    def _check_checkpoint(self, saved: dict[str, Any]) -> dict[Any, Any]:
         if not {"state", "param_groups"} <= saved.keys():
             raise ValueError(
                 "this is not an optimizer's state_dict: it needs state and param_groups"
@@ -173,10 +173,10 @@ class FlatOptimizer(Optimizer, Generic[B]):
         owners = dict(zip(keys, params, strict=True))
         entries = {}
         for key, entry in saved["state"].items():
-            if not entry:
+            if key not in owners:  # the user's own
+                entries[key] = copy.deepcopy(entry)
+            if key not in owners or not entry:
                 continue
-            if key not in owners:
-                raise ValueError(f"the checkpoint has state for {key!r}, which is in no group")
             shapes = self._state_shapes(owners[key])
             checkpoint.check_entry(entry, shapes, f"the checkpoint of parameter {key}")
             entries[owners[key]] = {
@@ -251,8 +251,8 @@ class FlatOptimizer(Optimizer, Generic[B]):
 
     def _adopt_state(self) -> None:
         """Copies `self.state` into the buffers, and replaces it with views of them."""
-        entries = {param: entry for param, entry in self.state.items() if entry}
-        shared = self._shared_state(list(entries.values()))
+        entries = dict(self.state)
+        shared = self._shared_state([e for key, e in entries.items() if isinstance(key, Tensor)])
         for bucket in self._buckets:
             for i, slot in enumerate(bucket.slots):
                 entry, views = entries.get(slot.param, {}), bucket.state(i)
@@ -261,7 +261,7 @@ class FlatOptimizer(Optimizer, Generic[B]):
                     if source is None or (isinstance(source, Tensor) and source.is_meta):
                         local(view).zero_()
                     else:
-                        source = source if isinstance(source, Tensor) else torch.tensor(source)
+                        source = source if isinstance(source, Tensor) else view.new_tensor(source)
                         local(view).copy_(local_like(source, view))
                 entries[slot.param] = {**entry, **views, **shared}
         self.state = self._watched = watch(entries)

@@ -38,11 +38,11 @@ def _own_storage(value: Any) -> Any:
     return value.new_empty(0).set_(storage, 0, value.shape, value.stride())
 
 
-def export(state: Mapping[Any, Mapping[str, Any]]) -> dict[Any, dict[str, Any]]:
+def export(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Plain dictionaries. Whatever else users have put in the state comes through as it is."""
     return {
-        key: {name: _own_storage(value) for name, value in entry.items()}
+        key: {k: _own_storage(v) for k, v in entry.items()} if isinstance(entry, dict) else entry
         for key, entry in state.items()
-        if entry
     }
 
 

@@ -108,7 +108,8 @@ class Closure:
                 continue
             self.modules[module] = None
             pending += [child for child in module._modules.values() if child is not None]
-            if type(module).forward is _BatchNorm.forward and module.track_running_stats:
+            stock = isinstance(module, _BatchNorm) and type(module).forward is _BatchNorm.forward
+            if stock and module.track_running_stats:
                 self._norms.append(module)  # type: ignore[arg-type]
                 continue
             for name, buffer in module._buffers.items():

@@ -137,7 +137,7 @@ def _share_elements(cluster: Sequence[Slot]) -> bool:
     """Marks every byte pair of these tensors, since slices may interleave without touching."""
     parts = [local(slot.param) for slot in cluster]
     origin = parts[0].data_ptr()
-    marks = torch.zeros(0, dtype=torch.bool)
+    marks = torch.zeros(0, dtype=torch.bool, device="cpu")
     total = 0
     for part in parts:
         pairs = part.itemsize // 2

@@ -86,6 +86,8 @@ class Table:
     @staticmethod
     def _walkable(tensor: Tensor, slot: Slot) -> Tensor:
         check_tensor(tensor, f"the gradient of parameter {slot.ordinal}")
+        if slot.device.type == "meta":
+            raise RuntimeError(f"parameter {slot.ordinal} is on the meta device; materialize it")
         if tensor.shape != slot.shape:
             raise ValueError(
                 f"parameter {slot.ordinal} has shape {tuple(slot.shape)} but its gradient has "
@@ -125,7 +127,7 @@ class Table:
         self._format.pack_into(self._bytes, 8 * self._start, *values)
         if self._device.type == "cuda":
             # torch's allocator keeps the pinned block until the copy has run.
-            pinned = torch.empty_like(self._host, pin_memory=True).copy_(self._host)
+            pinned = torch.empty_like(self._host, device="cpu", pin_memory=True).copy_(self._host)
             self.sent = pinned.to(self._device, non_blocking=True)
             if capturing(self._device):
                 self.captured.append(pinned)

@@ -54,8 +54,8 @@ class Tiling:
         ]
         counts = list(map(_tiles, rows, lanes))
         order = sorted(range(len(slots)), key=lambda i: not rows[i].split)
-        self.owners = torch.tensor(order, dtype=torch.int32).repeat_interleave(
-            torch.tensor([counts[i] for i in order])
+        self.owners = torch.tensor(order, dtype=torch.int32, device="cpu").repeat_interleave(
+            torch.tensor([counts[i] for i in order], device="cpu")
         )
         first_tiles, self.tiles = [0] * len(slots), 0
         for i in order:

@@ -276,11 +276,13 @@ def resume():
 def trainers():
     import test_trainers as t
 
+    sampler = torch.utils.data.DistributedSampler(t.dataset(), shuffle=False)
+    in_order = torch.utils.data.DataLoader(t.dataset(), t.BATCH, sampler=sampler)
     for cls in (AdaCN, AdaCubic):
         expected, _ = t.plain(cls, accumulate=WORLD)
         trainer = t.train(cls, FOLDER / "trainer")
         assert isinstance(trainer.model_wrapped, DDP)
-        _, module = t.fit(cls, strategy="ddp", devices=WORLD)
+        _, module = t.fit(cls, data=in_order, strategy="ddp", devices=WORLD)
         for model in (trainer.model, module):
             assert_ranks_agree(whole(model.parameters()))
             assert relative_error(model.parameters(), expected) < 1e-5

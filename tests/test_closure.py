@@ -49,6 +49,7 @@ MODELS = {
     "transformer in eval": lambda: transformer().eval(),
     "lstm": lambda: nn.Sequential(nn.LSTM(8, 16, 2, True, True, 0.1), Last(), nn.Linear(16, 2)),
     "compiled": lambda: torch.compile(cnn()),
+    "scripted": lambda: torch.jit.script(cnn()),
     "checkpointed": lambda: Checkpointed(*cnn()),
 }
 

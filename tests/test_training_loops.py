@@ -129,6 +129,47 @@ def test_named_parameters_and_extra_state_survive_a_checkpoint(fast, either):
     assert type(plain).__name__ in repr(plain) and "lr: " in repr(plain)
 
 
+def test_state_may_hold_the_users_own_keys_and_plain_numbers(fast, either):
+    source, fresh = (build(either, fast, fast.params(SHAPES[:2])) for _ in range(2))
+    source.state["done"] = False
+    descend(source, [0])
+    saved = source.state_dict()
+    for entry in (saved["state"][0], saved["state"][1]):
+        entry |= {key: value.item() for key, value in entry.items() if value.ndim == 0}
+    before = copy.deepcopy(saved)
+    fresh.load_state_dict(saved)
+    assert fresh.state["done"] is False
+    assert_same(fresh.state_dict()["state"], source.state_dict()["state"])
+    assert_same(saved["state"], before["state"])
+
+
+def test_torchs_default_dtype_and_device_play_no_part(target, either):
+    def run():
+        optimizer = build(either, target, params)
+        params[0].grad = torch.ones_like(params[0])
+        optimizer.step(lambda: params[0].cosh().sum())
+        return optimizer
+
+    params = target.params(SHAPES[:1])
+    expected = snapshot(run())
+    params = target.params(SHAPES[:1])
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.device("meta"):
+            optimizer = run()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(snapshot(optimizer), expected)
+
+
+def test_frozen_parameters_may_be_anything_and_meta_ones_cannot_step():
+    AdaCN([torch.ones(2, dtype=torch.int8), torch.ones(2)]).step()
+    p = torch.ones(2, device="meta")
+    p.grad = torch.ones_like(p)
+    with pytest.raises(RuntimeError, match="materialize"):
+        AdaCN([p]).step()
+
+
 def test_adacn_runs_its_closure_with_grad_enabled_and_returns_the_result(fast):
     (p,) = fast.params([(3,)])
     start, optimizer = p.detach().clone(), fast.adacn([p], lr=1.0)

@@ -107,7 +107,7 @@ def _upkeep(bench: Bench, make: Make, shapes: Shapes) -> Row:
         "save_ms": Job(lambda: torch.save(made[0].state_dict(), file), partial(file.seek, 0)),
         "load_ms": Job(load, partial(file.seek, 0)),
     }
-    times = {key: result["ms"] for key, result in bench.race(jobs, 3, warm_up=0).items()}
+    times = {key: bench.race({key: job}, 3, warm_up=0)[key]["ms"] for key, job in jobs.items()}
     return times | {"bytes_per_parameter": round(peak / sum(map(math.prod, shapes)), 2)}
 
 

@@ -52,7 +52,7 @@ struct Work : Tile {
   const Args& args;
   const Entry& entry;
   const Step<A> step;
-  const Order order;
+  const Order& order;  // a copy would cost registers that the update cannot spare
   W* const x;
   const W* const g;
   S *const m, *const v, *const b;
@@ -88,11 +88,6 @@ struct Work : Tile {
   // The weights, if the gradient depends on them.
   KERNEL_FN const W* decayed() const { return step.decay == 0 ? nullptr : x; }
 
-  // Row r of the tile, from sums that this block took.
-  KERNEL_FN Segment<A> whole_segment(int r, const Secant<A>& sums) const {
-    return Segment<A>::solve(last_scale(r), sums.at[kDot] - last_slope(r), sums.at[kFourth],
-                             step.eps);
-  }
   // A split row, from the sums of the dot pass.
   KERNEL_FN Segment<A> split_segment() const {
     const double* sums = args.sums + (entry.first_range + row) * kRecord;

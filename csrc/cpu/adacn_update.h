@@ -18,9 +18,10 @@ adacn::Segment<A> solve_row(Block& block, const adacn::Work<W, S>& work, int r, 
     s = adacn::displacement(scale, m, v);
     add_secant(work.step, s, sums, x, g);
   };
-  return work.whole_segment(
-      r, block.map<adacn::Secant<A>>(work.row_slice(r), visit, Out<A>{kept}, work.decayed(), work.g,
-                                     in(work.m), in(work.v)));
+  const auto sums = block.map<adacn::Secant<A>>(work.row_slice(r), visit, Out<A>{kept},
+                                                work.decayed(), work.g, in(work.m), in(work.v));
+  const A gap = sums.at[adacn::kDot] - work.last_slope(r);
+  return adacn::Segment<A>::solve(scale, gap, sums.at[adacn::kFourth], work.step.eps);
 }
 
 // A split row has no `kept` step.
