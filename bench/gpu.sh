@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds in place, then runs the GPU tests, compute-sanitizer and the speed benchmark. No network.
 #   bench/gpu.sh [tests] [sanitize] [bench]      all three by default; logs and results go to $OUT
+# $BENCH holds more arguments for the benchmark, such as "--authors FILE" or "--only steps".
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3} out=${OUT:-build/gpu} stages=${*:-tests sanitize bench} failed=0 summary=
@@ -33,7 +34,7 @@ if [[ $stages == *sanitize* ]]; then
   done
 fi
 if [[ $stages == *bench* ]]; then
-  stage bench "$python" -m bench.speed --out "$out" ${AUTHORS:+--authors "$AUTHORS"}
+  stage bench "$python" -m bench.speed --out "$out" ${BENCH:-}
 fi
 printf '\n%s' "$summary"
 exit $failed

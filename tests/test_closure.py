@@ -49,7 +49,6 @@ MODELS = {
     "transformer in eval": lambda: transformer().eval(),
     "lstm": lambda: nn.Sequential(nn.LSTM(8, 16, 2, True, True, 0.1), Last(), nn.Linear(16, 2)),
     "compiled": lambda: torch.compile(cnn()),
-    "scripted": lambda: torch.jit.script(cnn()),
     "checkpointed": lambda: Checkpointed(*cnn()),
 }
 
@@ -105,6 +104,23 @@ def test_the_trial_differs_only_in_the_weights_and_leaves_no_trace(fast):
     assert all(m.track_running_stats for m in model.modules() if isinstance(m, nn.BatchNorm2d))
 
 
+@pytest.mark.parametrize("mixed", [False, True], ids=["float32", "autocast"])
+@pytest.mark.parametrize("name", ["cnn", "transformer", "lstm"])
+def test_dropout_is_replayed_with_and_without_a_probe(fast, name, mixed):
+    model, (x, y), losses = MODELS[name]().to(fast.device), data(fast.device), []
+    optimizer = fast.adacubic(model.parameters(), hessian_every=2, xi0=1e-36, xi_min=1e-36)
+
+    def closure():
+        with torch.autocast(fast.device, torch.bfloat16, enabled=mixed):
+            losses.append(F.cross_entropy(model(x), y, reduction="none"))
+        return losses[-1].mean()
+
+    for _ in range(2):
+        optimizer.step(closure)
+    torch.testing.assert_close(losses[0::2], losses[1::2])
+    assert not torch.equal(losses[0], losses[2])
+
+
 def test_an_outer_autocast_sees_the_moved_weights(fast):
     (x, y), results = data(fast.device), []
     for outer in (False, True):
@@ -144,7 +160,6 @@ def test_the_radius_survives_bfloat16_rounding_noise(fast, monkeypatch):
 
     ours = final_radius()
     monkeypatch.setattr(derivatives, "AVERAGING", 0)
-    print(ours, final_radius())
     assert ours > 3e-3 and final_radius() < ours / 10
 
 

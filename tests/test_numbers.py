@@ -148,8 +148,9 @@ def test_no_drift_in_100_000_steps(fast):
     assert resident_bytes(fast.device) - start < 2**20
 
 
-def test_nan_weights_are_not_hidden(target):
-    (p,) = target.params([(2, 40)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_nan_weights_are_not_hidden(target, dtype):
+    (p,) = target.params([(2, 40)], dtype)
     p.data[0, 0], p.grad = math.nan, torch.ones_like(p)
     target.adacn([p]).step()
     assert p.isnan().nonzero().tolist() == [[0, 0]]

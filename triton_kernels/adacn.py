@@ -232,7 +232,7 @@ def _update_elements(
     s, shrink = _displacement(tl.load(step + S_SCALE), m.to(A), v.to(A)), tl.load(step + S_SHRINK)
     x = saturate_for(x + tl.where(shrink == 0, s, s - shrink * x), W)
 
-    tl.store(xs + at, narrow(x, noise >> 16, W), mask)
+    tl.store(xs + at, narrow(x, tl.where(x == x, noise >> 16, 0), W), mask)
     tl.store(ms + at, m, mask)
     tl.store(vs + at, v, mask)
     tl.store(bs + at, b, mask)

@@ -33,8 +33,8 @@ def _require() -> Any:
     return module
 
 
-def backend(name: str, call: Callable[..., None], where: Callable[[], int]) -> Backend:
-    """`where` gives the last argument of `call`: a device index, or a number of threads."""
+def backend(name: str, call: Callable[..., None]) -> Backend:
+    """`call` takes a pass, two dtype names, the blocks, and the addresses of args and table."""
 
     def bind(bucket: Any) -> Launch:
         words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in bucket.args]
@@ -42,8 +42,7 @@ def backend(name: str, call: Callable[..., None], where: Callable[[], int]) -> B
         weights, state = (str(t).removeprefix("torch.") for t in (bucket.dtype, bucket.state_dtype))
 
         def launch(bucket: Any, name: str, blocks: int) -> None:
-            table = bucket.table.sent.data_ptr()
-            call(name, weights, state, blocks, ctypes.addressof(args), table, where())
+            call(name, weights, state, blocks, ctypes.addressof(args), bucket.table.sent.data_ptr())
 
         return launch
 
@@ -54,8 +53,8 @@ def load_cpu(device: torch.device, instruction_set: int = -1) -> Backend:
     if device.type != "cpu":
         raise Unavailable("it needs parameters on the CPU")
     module = _require()
-    launch = functools.partial(module.launch_cpu, module.instruction_sets()[instruction_set])
-    return backend("cpu", launch, torch.get_num_threads)
+    chosen = module.instruction_sets()[instruction_set]
+    return backend("cpu", lambda *args: module.launch_cpu(chosen, *args, torch.get_num_threads()))
 
 
 def load_cuda(device: torch.device) -> Backend:
@@ -66,9 +65,16 @@ def load_cuda(device: torch.device) -> Backend:
     module, index = _require(), device.index or 0
     if not hasattr(module, "launch_cuda"):
         raise Unavailable("the extension was built without nvcc")
-    if obstacle := module.cuda_obstacle(index):
+    with torch.cuda.device(index if torch.cuda.is_available() else -1):
+        obstacle = module.cuda_obstacle(index)
+    if obstacle:
         raise Unavailable(
             f"{obstacle}. It needs a GPU and driver that its CUDA toolkit supports; "
             "ADACN_NVCC=/path/to/nvcc builds it with another"
         )
-    return backend("cuda", module.launch_cuda, lambda: index)
+
+    def call(*args: Any) -> None:
+        with torch.cuda.device(index):
+            module.launch_cuda(*args, index)
+
+    return backend("cuda", call)

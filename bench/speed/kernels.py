@@ -64,7 +64,7 @@ def _cases(bench: Bench) -> Iterator[tuple[int, int, bool, bool]]:
     """Elements, row width, whether aligned, and whether AdaCubic runs too."""
     large = 2**14 if bench.quick else 2**27 if bench.gpu else 2**25
     for size in (2**10, 2**15, 2**20, large, 2**31 + 2**20):
-        if size <= large or (size * 28 < bench.memory and not bench.quick):
+        if size <= large or (size * 26 < bench.memory and not bench.quick):
             yield size, 1024, True, size <= large
     yield large, 1024, False, True
     for width in WIDTHS[:2] if bench.quick else WIDTHS:

@@ -50,7 +50,8 @@ def _adacn_targets(rows: Sequence[Row], gpu: bool) -> Iterator[Row]:
         yield _target("speed-up on compiled", model, ms[COMPILED] / row, 2 if gpu else 1.75)
         if not gpu:
             yield _target("speed-up on compiled, bfloat16 state", model, ms[COMPILED] / narrow, 2)
-        yield _target("speed-up on Apollo", model, ms[APOLLO] / row, 10 if gpu else 6)
+        if APOLLO in ms:
+            yield _target("speed-up on Apollo", model, ms[APOLLO] / row, 10 if gpu else 6)
         if size >= 1e7:
             yield _target("time over AdamW's", model, row / ms[ADAMW], 1.3, True)
         if size >= 1e7 and gpu:
@@ -111,7 +112,7 @@ def plot(results: Results, path: Path) -> None:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     for i, (name, (label, colour)) in enumerate(series.items()):
-        ratios = [line[name] / line[ADAMW] for line in lines]
+        ratios = [line.get(name, 0) / line[ADAMW] for line in lines]
         places = [x + (i - 1.5) * 0.2 for x in range(len(lines))]
         axes.bar(places, ratios, 0.19, label=label, color=colour)
     axes.axhline(1, color="black", linewidth=1)

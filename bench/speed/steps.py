@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -17,46 +19,59 @@ from .timing import Bench, Job, Row
 ADAMW, COMPILED, APOLLO, COPY = "fused AdamW", "compiled Algorithm 1", "Apollo", "copy"
 VARIANTS: dict[str, dict[str, Any]] = {
     "row": {},
+    "row, bfloat16 state": {"state_dtype": torch.bfloat16},
     "tensor": {"scope": "tensor"},
     "global": {"scope": "global"},
-    "row, bfloat16 state": {"state_dtype": torch.bfloat16},
     "row, bfloat16 weights and state": {"state_dtype": torch.bfloat16, "dtype": torch.bfloat16},
     "row, float16 weights": {"dtype": torch.float16},
     "row, float64": {"dtype": torch.float64},
 }
-FOOTPRINT = 32  # bytes per parameter that a contestant holds, at most; twice that in float64
 
 
 class Contestant(NamedTuple):
     make: Callable[[list[Tensor]], Any]
+    footprint: int = 20  # bytes per parameter of weights, gradients and state
     dtype: torch.dtype = torch.float32
     flat: bool = False
     graph: bool = False
 
 
+def _ours(backend: str, dtype: torch.dtype = torch.float32, **options: Any) -> Contestant:
+    state = options.get("state_dtype", torch.promote_types(dtype, torch.float32))
+    footprint = 2 * dtype.itemsize + 3 * state.itemsize
+    return Contestant(partial(AdaCN, backend=backend, **options), footprint, dtype)
+
+
 def _contestants(bench: Bench) -> dict[str, Contestant]:
-    from pytorch_optimizer import ApolloDQN
-
-    def ours(backend: str, dtype: torch.dtype = torch.float32, **options: Any) -> Contestant:
-        return Contestant(partial(AdaCN, backend=backend, **options), dtype)
-
+    """Those that the targets compare come first, so that they share a heat if memory allows."""
     adamw = partial(torch.optim.AdamW, fused=True)
-    found = {
-        ADAMW: Contestant(adamw),
-        COMPILED: Contestant(CompiledAlgorithm1, flat=True),
-        APOLLO: Contestant(ApolloDQN),
-        "fused SGD": Contestant(partial(torch.optim.SGD, momentum=0.9, fused=True)),
-    }
+    found = {ADAMW: Contestant(adamw, 16), COMPILED: Contestant(CompiledAlgorithm1, 28, flat=True)}
     for variant, options in VARIANTS.items():
-        found |= {f"{backend} {variant}": ours(backend, **options) for backend in bench.backends}
+        found |= {f"{backend} {variant}": _ours(backend, **options) for backend in bench.backends}
+    if find_spec("pytorch_optimizer"):  # an offline machine may lack it
+        found[APOLLO] = Contestant(import_module("pytorch_optimizer").ApolloDQN)
+    found["fused SGD"] = Contestant(partial(torch.optim.SGD, momentum=0.9, fused=True), 12)
     if bench.gpu:
-        found[f"{ADAMW}, graph"] = Contestant(partial(adamw, capturable=True), graph=True)
-        found |= {f"{b} row, graph": ours(b)._replace(graph=True) for b in bench.backends}
+        found[f"{ADAMW}, graph"] = Contestant(partial(adamw, capturable=True), 16, graph=True)
+        found |= {f"{b} row, graph": _ours(b)._replace(graph=True) for b in bench.backends}
     return found
 
 
+def _heats(contestants: dict[str, Contestant], room: float) -> list[dict[str, Contestant]]:
+    """Groups that each fit in `room` bytes per parameter."""
+    heats: list[dict[str, Contestant]] = []
+    for name, contestant in contestants.items():
+        used = sum(c.footprint for c in heats[-1].values()) if heats else math.inf
+        if contestant.footprint > room:
+            continue
+        if used + contestant.footprint > room:
+            heats.append({})
+        heats[-1][name] = contestant
+    return heats
+
+
 class Run:
-    """One optimizer on random weights. Gradients are cut from `pool`, each time elsewhere."""
+    """One optimizer on random weights, with gradients cut from a new place in `pool`."""
 
     def __init__(self, contestant: Contestant, shapes: Shapes, pool: Tensor) -> None:
         self.shapes = [(sum(map(math.prod, shapes)),)] if contestant.flat else shapes
@@ -105,7 +120,9 @@ def check(bench: Bench, name: str, contestant: Contestant, shapes: Shapes) -> No
     elif "backend" not in options:
         return
     sample = [(min(s[0], 24), *s[1:]) if len(s) > 1 else s for s in dict.fromkeys(shapes)]
-    oracle = Contestant(partial(AdaCN, **options | {"backend": "reference"}), contestant.dtype)
+    oracle = Contestant(
+        partial(AdaCN, **options | {"backend": "reference"}), dtype=contestant.dtype
+    )
     pool = _pool(bench, sample)
     ours, expected = (
         Run(c._replace(graph=False), sample, pool).update() for c in (contestant, oracle)
@@ -122,17 +139,15 @@ def measure(bench: Bench) -> Iterator[Row]:
     for model in filter(SHAPES.get, bench.models or (["ResNet-20"] if bench.quick else SHAPES)):
         shapes = SHAPES[model]()
         size = sum(map(math.prod, shapes))
-        room = int(bench.memory / size / FOOTPRINT) - 1  # contestants that fit beside the copy
-        if room < 1:
+        room = bench.memory / size - 12  # beside the pool, the copy and fresh gradients
+        if room < contestants[COMPILED].footprint:
             continue
-        pool, waiting = _pool(bench, shapes), dict(contestants)
+        for name in contestants.keys() - {COMPILED}:
+            check(bench, name, contestants[name], shapes)
+        pool = _pool(bench, shapes)
         copy = Job(partial(torch.empty_like(pool).copy_, pool))
-        if room < 2:
-            waiting = {name: c for name, c in waiting.items() if c.dtype != torch.float64}
-        for name in waiting.keys() - {COMPILED}:
-            check(bench, name, waiting[name], shapes)
-        while heat := list(waiting)[: max(room - 1, 1)]:
-            runs = {name: Run(waiting.pop(name), shapes, pool) for name in heat}
+        for heat in _heats(contestants, room):
+            runs = {name: Run(contestant, shapes, pool) for name, contestant in heat.items()}
             jobs = {COPY: copy} | {name: run.job for name, run in runs.items()}
             results = bench.race(jobs, rounds=9 if size > 1e7 and not bench.gpu else 31)
             for name in runs:
@@ -140,6 +155,7 @@ def measure(bench: Bench) -> Iterator[Row]:
                     results[name] | {"copy_ms": results[COPY]["ms"]}
                 )
             del runs, jobs
+        del pool, copy
 
 
 def measure_host(bench: Bench) -> Iterator[Row]:

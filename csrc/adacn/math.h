@@ -75,7 +75,12 @@ KERNEL_FN void update_element(const Step<A>& step, const Segment<Shared>& segmen
   narrow(v, step.beta2 * widen(v) + step.rest2 * d * d, more & 0xffff);
   const V s = displacement(step.scale, m, v);
   const V move = step.shrink == 0 ? s : s - step.shrink * weight;
-  narrow(x, saturate(weight + move, kLargest<W>), noise >> 16);
+  const V moved = saturate(weight + move, kLargest<W>);
+  if constexpr (std::is_same_v<W, V>) {
+    x = moved;
+  } else {  // a GPU's NaN is all ones, which noise would carry over into -0
+    narrow(x, moved, moved == moved ? noise >> 16 : U{});
+  }
 
   outcome.add(kSlope, s * (g + widen(b) * s));
   outcome.add(kSquares, s * s);

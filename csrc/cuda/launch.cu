@@ -1,4 +1,5 @@
-// Runs a pass on a GPU.
+// Runs a pass on a GPU. It leaves that GPU current: the caller holds torch's device guard, which
+// can go back to another without creating a context there.
 #include <cuda_runtime.h>
 
 #include "kernel.cuh"
@@ -15,24 +16,10 @@ void check(cudaError_t error) {
   throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
 }
 
-class OnDevice {
- public:
-  explicit OnDevice(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
-    if (previous_ != device_) check(cudaSetDevice(device_));
-  }
-  ~OnDevice() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_, previous_;
-};
-
 }  // namespace
 
 void launch_cuda(const Launch& launch, int device, void* stream) {
-  const OnDevice guard(device);
+  check(cudaSetDevice(device));
   dispatch(launch, [&](auto pass, auto args) {
     void* arguments[] = {&args};
     check(cudaLaunchKernel(kernel<decltype(pass), decltype(args)>, dim3(launch.blocks),
@@ -42,7 +29,7 @@ void launch_cuda(const Launch& launch, int device, void* stream) {
 
 std::string cuda_obstacle(int device) {
   try {
-    const OnDevice guard(device);
+    check(cudaSetDevice(device));
     cudaFuncAttributes attributes;  // loads the code, so a driver or GPU that cannot run it fails
     check(cudaFuncGetAttributes(&attributes, kernel<adacn::Reduce, adacn::Args>));
     return "";

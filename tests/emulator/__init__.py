@@ -39,8 +39,8 @@ def load(device, csrc=ROOT / "csrc"):
     launch.argtypes = [ctypes.c_char_p] * 3 + [ctypes.c_int64] * 3
     launch.restype = ctypes.c_char_p
 
-    def call(name, weights, state, blocks, args, table, _):
+    def call(name, weights, state, blocks, args, table):
         if error := launch(name.encode(), weights.encode(), state.encode(), blocks, args, table):
             raise RuntimeError(error.decode())
 
-    return native.backend("emulated", call, lambda: 0)
+    return native.backend("emulated", call)

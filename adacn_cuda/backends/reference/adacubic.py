@@ -108,9 +108,7 @@ def _bracket(lead: Any) -> None:
     params.sort(key=lambda p: p.slot.ordinal)
 
     def joined(tensors: Iterator[Tensor]) -> Tensor:
-        return torch.cat(
-            [torch.zeros(0, device="cpu"), *(t.flatten().cpu() for t in tensors)]
-        ).double()
+        return torch.cat([t.flatten().cpu().double() for t in tensors])
 
     g, h = joined(p.gradient for p in params), joined(p.sample + p.decay for p in params)
     radius = control.xi.item() ** (1 / 3)
