@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from .sharding import cuts_rows
 from .slots import Slot
 from .table import GRADIENTS
 
+_grad = attrgetter("grad")
 SCOPES = ("row", "tensor", "global")
 
 
@@ -133,7 +135,7 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
             live = []
             for bucket in buckets:
                 table = bucket.table
-                table.point(GRADIENTS, [param.grad for param in table.params])
+                table.point(GRADIENTS, list(map(_grad, table.params)))
                 if active := table.active():
                     table.stage_weights()
                     table.send([*settings, *groups])

@@ -53,6 +53,7 @@ class Table:
         self.sent = self._host
         self.captured: list[Tensor] = []  # what CUDA graphs copy their tables from
         self.operands: list[list[Any]] = [[] for _ in range(arrays)]
+        self._complete = [False] * arrays  # whether an array is known to have no None
         self.locate()
 
     def _parts(self) -> list[Tensor]:
@@ -76,6 +77,7 @@ class Table:
             tensors = [t if t is None else local_like(t, param) for t, param in pairs]
         first = array * len(tensors)
         others = self._reader.read(tensors, self._host.data_ptr() + 8 * first)
+        self._complete[array] = not others
         for i in {*others, *self._staged}:
             tensor, slot = tensors[i], self._slots[i]
             if tensor is not None:
@@ -98,6 +100,8 @@ class Table:
 
     def active(self) -> list[Tensor]:
         """The parameters that have a gradient."""
+        if self._complete[GRADIENTS]:
+            return self.params
         count = len(self.params)
         return list(compress(self.params, self._words[count : 2 * count]))
 

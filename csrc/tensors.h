@@ -54,8 +54,8 @@ class Reader {
     return true;
   }
 
-  // Writes the address of each tensor that is laid out like its parameter to `out`, and 0 for None.
-  // Returns the indices of the others.
+  // Writes the address of each tensor that is laid out like its parameter to `out`.
+  // Returns the indices of the others, and of each None.
   py::list read(const py::list& tensors, uintptr_t out) const {
     if (tensors.size() != known_.size()) throw py::value_error("one tensor per parameter");
     auto* addresses = reinterpret_cast<uintptr_t*>(out);
@@ -63,7 +63,6 @@ class Reader {
     for (size_t i = 0; i < known_.size(); ++i) {
       PyObject* tensor = PyList_GET_ITEM(tensors.ptr(), i);
       addresses[i] = 0;
-      if (tensor == Py_None) continue;
       const std::optional<DLTensor> t = is_plain(tensor) ? view(tensor) : std::nullopt;
       if (t && matches(*t, known_[i])) addresses[i] = address(*t);
       if (!addresses[i]) others.append(i);

@@ -143,7 +143,6 @@ def test_no_drift_in_100_000_steps(fast):
         if k == 1000:
             start = resident_bytes(fast.device)
     errors = [relative_error([optimizer.state[t]["exp_avg_sq"]], oracle.V) for t in (p, q)]
-    print(errors, relative_error([p], oracle.x), resident_bytes(fast.device) - start)
     assert errors[0] < 1e-10 and errors[1] < 1e-4 and relative_error([p], oracle.x) < 1e-10
     assert resident_bytes(fast.device) - start < 2**20
 

@@ -129,7 +129,7 @@ def test_more_than_2_to_the_31_elements(fast, shape):
     after = torch.ones(8, dtype=torch.bfloat16, device=fast.device, requires_grad=True)
     p.data.view(-1)[-4096:] = 4
     p.grad, after.grad = p.data, after.data  # saves 4 GB; each element is read before it is written
-    optimizer = fast.adacn([p, after], 0.5, (0.0, 0.0), state_dtype=torch.bfloat16)
+    optimizer = fast.adacn([p, after], lr=0.5, betas=(0.0, 0.0), state_dtype=torch.bfloat16)
     optimizer.step()
     flat = p.detach().view(-1)
     assert [*flat[:-4096].aminmax(), *flat[-4096:].aminmax()] == [0.5, 0.5, 2, 2]

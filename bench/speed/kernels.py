@@ -1,8 +1,7 @@
 """Each pass alone, in GB/s, beside a copy of as many elements."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,12 +49,19 @@ def _adacubic_jobs(x: Tensor, g: Tensor, backend: str) -> dict[str, Job]:
     for array in (GRADIENTS, PRODUCTS):
         table.point(array, [g])
     table.send([*plan.settings._replace(share=1, tiny=region.tiny), *plan.groups])
-    before: dict[str, Callable[[], Any]] = {
-        "measure": partial(region.decide, "adacubic_bracket"),
-        "trial": partial(region.solve, 0.01),
-    }
+
+    def run_up_to(target: str) -> None:
+        """A pass does its full work only on what the ones before it have left."""
+        for name in list(ADACUBIC)[: list(ADACUBIC).index(target)]:
+            if name == "measure":
+                region.solve(0.01)
+            else:
+                region.run(f"adacubic_{name}")
+        if target == "measure":
+            region.decide("adacubic_bracket")
+
     return {
-        name: Job(partial(region.run, f"adacubic_{name}"), before.get(name, lambda: None))
+        name: Job(partial(region.run, f"adacubic_{name}"), partial(run_up_to, name))
         for name in ADACUBIC
     }
 

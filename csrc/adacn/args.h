@@ -93,7 +93,7 @@ struct Work : Tile {
     const double* sums = args.sums + (entry.first_range + row) * kRecord;
     const Totals all =
         args.global_scope ? *args.totals : Totals{sums[kDot], sums[kFourth], last_slope(0)};
-    return Segment<A>::solve(last_scale(0), all.dot - all.slope, all.fourth, step.eps);
+    return Segment<A>::solve(all.dot - all.slope, all.fourth, step.eps);
   }
   // A skipped segment is counted by the tile that it starts in.
   KERNEL_FN bool starts_row() const { return slice.start == row * entry.width; }

@@ -46,12 +46,12 @@ KERNEL_FN void add_secant(const Step<A>& step, V s, Secant<V>& sums, W x, W raw)
 // What all elements of a segment share.
 template <class V>
 struct Segment {
-  V last_scale, coefficient;
+  V coefficient;
   decltype(V{} == V{}) skipped;
 
   // Eq. 11. `gap` is s.g less the slope s.(g_prev + B s), which the step before left behind.
-  static KERNEL_FN Segment solve(V last_scale, V gap, V fourth, Scalar<V> eps) {
-    return {last_scale, finite_or_zero(gap / (fourth + eps)), fourth != fourth};
+  static KERNEL_FN Segment solve(V gap, V fourth, Scalar<V> eps) {
+    return {finite_or_zero(gap / (fourth + eps)), fourth != fourth};
   }
 };
 

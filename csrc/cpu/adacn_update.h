@@ -1,14 +1,12 @@
 // AdaCN's update on the CPU. A row is read from memory once; its second reading hits the cache.
 #pragma once
 
-#include "../adacn/args.h"
-#include "block.h"
+#include "adacn_short_rows.h"
 
 namespace cubic::cpu {
 
-constexpr int kBatch = 256;  // elements of short rows whose sums are taken side by side
-constexpr int kPrefetchFrom =
-    2048;  // a shorter row leaves the hardware's prefetchers no time to idle
+// Shorter rows do not stay long enough in the update for the hardware's prefetchers to fall idle.
+constexpr int kPrefetchFrom = 2048;
 
 // Solves the secant equation of row r, and keeps its previous step so that it is derived only once.
 template <class W, class S, class A = Wide<W>>
@@ -21,13 +19,14 @@ adacn::Segment<A> solve_row(Block& block, const adacn::Work<W, S>& work, int r, 
   const auto sums = block.map<adacn::Secant<A>>(work.row_slice(r), visit, Out<A>{kept},
                                                 work.decayed(), work.g, in(work.m), in(work.v));
   const A gap = sums.at[adacn::kDot] - work.last_slope(r);
-  return adacn::Segment<A>::solve(scale, gap, sums.at[adacn::kFourth], work.step.eps);
+  return adacn::Segment<A>::solve(gap, sums.at[adacn::kFourth], work.step.eps);
 }
 
 // A split row has no `kept` step.
 template <class W, class S, class A = Wide<W>>
 adacn::Outcome<A> update_row(Block& block, const adacn::Work<W, S>& work, Slice row,
                              adacn::Segment<A> segment, const A* kept) {
+  const A scale = work.last_scale(0);
   const bool prefetch = kept && row.count >= kPrefetchFrom;
   const auto visit = [&](auto i, auto& outcome, auto last, auto& x, auto g, auto& m, auto& v,
                          auto& b) {
@@ -37,55 +36,27 @@ adacn::Outcome<A> update_row(Block& block, const adacn::Work<W, S>& work, Slice 
       __builtin_prefetch(work.m + next, 0, 2);
       __builtin_prefetch(work.v + next, 0, 2);
     }
-    if (!kept) last = adacn::displacement(segment.last_scale, m, v);
+    if (!kept) last = adacn::displacement(scale, m, v);
     update_element(work.step, segment, work.shift, work.noise(row, i), outcome, last, x, g, m, v,
                    b);
   };
   return block.map<adacn::Outcome<A>>(row, visit, kept, work.x, work.g, work.m, work.v, work.b);
 }
 
-// Rows of one element: each lane is a segment.
-template <class W, class S, class A = Wide<W>>
-adacn::Outcome<A> update_column(Block& block, const adacn::Work<W, S>& work) {
-  using namespace adacn;
-  const Slice all{work.row, work.rows};
-  const auto visit = [&](auto i, auto& total, auto& scale, auto& slope, auto& x, auto g, auto& m,
-                         auto& v, auto& b) {
-    using V = std::decay_t<decltype(scale)>;
-    Secant<V> sums;
-    const V last = displacement(scale, m, v);
-    add_secant(work.step, last, sums, x, g);
-    const auto segment =
-        Segment<V>::solve(scale, sums.at[kDot] - slope, sums.at[kFourth], work.step.eps);
-    Outcome<V> outcome;
-    auto new_x = x;
-    auto new_m = m, new_v = v, new_b = b;
-    update_element(work.step, segment, work.shift, work.noise(all, i), outcome, last, new_x, g,
-                   new_m, new_v, new_b);
-    const auto keep = [&](auto& old, auto updated) {
-      narrow(old, segment.skipped ? widen(old) : widen(updated), Like<V, uint32_t>{});
-    };
-    keep(x, new_x), keep(m, new_m), keep(v, new_v), keep(b, new_b);
-    remember(scale, slope, segment.skipped, work.step.scale, outcome.at[kSlope]);
-    total.add(kSquares, segment.skipped ? V{} : outcome.at[kSquares]);
-    total.add(kSkipped, segment.skipped ? V{} + 1 : V{});
-  };
-  return block.map<Outcome<A>>(all, visit, &work.last_scale(0) - work.row,
-                               &work.last_slope(0) - work.row, work.x, work.g, work.m, work.v,
-                               work.b);
-}
-
 template <class W, class S, class A = Wide<W>>
 adacn::Outcome<A> update_tile(Block& block, const adacn::Work<W, S>& work) {
   using namespace adacn;
   const bool split = work.entry.chunks;
-  if (!split && work.slice.count == 1) return update_column(block, work);
   Outcome<A> total;
   Segment<A> segments[kThreads];
   alignas(kVectorBytes) A steps[kLongRow];
   const int batch = larger(kBatch / work.slice.count, 1);
   for (int first = 0; first < work.rows; first += batch) {
     const int end = smaller(first + batch, work.rows);
+    if (!split && work.slice.count <= kShortRow) {
+      total.merge(update_short_rows(block, work, first, end - first).at);
+      continue;
+    }
     A* const kept = split ? nullptr : steps - work.row_slice(first).start;  // indexed like x
     for (int r = first; r < end; ++r) {
       segments[r] = split ? work.split_segment() : solve_row(block, work, r, kept);
