@@ -72,7 +72,7 @@ def tiny_preset(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     [
         ("paper", "| lenet | accuracy, % | 0.2 | 3 | 98.9 |"),
         ("compare --tasks lstm1", "| apollo |"),
-        ("sweep --tasks lstm1", "| tensor | 1e-4 |"),
+        ("sweep --tasks lstm1", "| tensor |"),
         ("precision", "| lstm1 | perplexity |"),
         ("adacubic", "| adacubic, autocast |"),
         ("functions", "| AdaCubic, defaults |"),
@@ -132,6 +132,7 @@ def test_lr_range_is_interpolated_and_marks_an_open_end() -> None:
 
     assert width(88, 90, 89.5, 88.5) == "4.0x"
     assert width(90, 89.5, None) == "≥ 2.0x"
+    assert width(88, 89, 88.5, 90, 88) == "5.7x"  # a dip inside the range is seed noise
 
 
 def test_augmentation_keeps_channels_apart() -> None:

@@ -24,7 +24,7 @@ PUBLISHED = {
 }
 CONTESTANTS = ("sgd", "adamw", "adabound", "apollo", "adacn-paper", "adacn")
 SCOPES = ("global", "tensor", "row")
-EPSILONS = ("1e-8", "1e-6", "1e-4")
+EPSILONS = ("1e-10", "1e-8", "1e-6", "1e-4")
 
 
 def paper(store: Store, tasks: Sequence[Task], seeds: int) -> None:
@@ -65,20 +65,18 @@ def compare(
 
 
 def sweep(store: Store, tasks: Sequence[Task], seeds: int) -> None:
-    """Every scope and eps, at the defaults' best lr and at four times that."""
+    """Every scope and eps, at the defaults' best lr."""
     for task in tasks:
-        best = search(store, task, "adacn", seeds).best_lr
+        lr = search(store, task, "adacn", seeds).best_lr
         rows = []
         for scope in SCOPES:
+            rows.append([scope])
             for eps in EPSILONS:
-                row = [scope, eps]
-                for lr in (best, 4 * best):
-                    results = store.results(Run(task, f"adacn:scope={scope},eps={eps}", lr), seeds)
-                    row.append(report.spread([result.final.validation for result in results]))
-                    row.append(report.percent([result.above_theta for result in results]))
-                rows.append(row)
-        header = ["scope", "eps", f"lr {best:g}", "D > theta", f"lr {4 * best:g}", "D > theta"]
-        report.print_table(f"{task.name}: validation {task.metric}", header, rows)
+                results = store.results(Run(task, f"adacn:scope={scope},eps={eps}", lr), seeds)
+                score = report.spread([result.final.validation for result in results])
+                rows[-1].append(f"{score} ({report.percent([r.above_theta for r in results])})")
+        title = f"{task.name} at lr {lr:g}: validation {task.metric} (D > theta), by eps"
+        report.print_table(title, ["scope", *EPSILONS], rows)
 
 
 def precision(store: Store, tasks: Sequence[Task], seeds: int) -> None:

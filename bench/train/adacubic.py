@@ -11,7 +11,8 @@ from .loop import Point, Result, Run
 from .store import Store
 from .tasks import Task
 
-CONTESTANTS = ("adacubic", "adacubic:hessian_every=10,hessian_beta=0.9")
+THRIFTY = "adacubic:hessian_every=10,hessian_beta=0.9,average_conv_kernel=True"
+CONTESTANTS = ("adacubic", THRIFTY, f"{THRIFTY},lr=1.5")
 
 
 def compare(

@@ -26,24 +26,21 @@ class Search:
     def best_lr(self) -> float:
         return max(self.merits, key=self.merits.__getitem__)
 
-    def reach(self, factor: float) -> tuple[float, bool]:
-        """How many steps of `factor` from the best lr stay within TOLERANCE, interpolated.
-
-        Also returns whether a trial beyond them fell short; if not, the count is a lower bound.
-        """
-        merits, lr, steps = self.merits, self.best_lr, 0
-        floor = merits[lr] - TOLERANCE
-        while lr * factor in merits:
-            here, there = merits[lr], merits[lr * factor]
-            if there < floor:
-                return steps + (here - floor) / (here - there), True
-            lr, steps = lr * factor, steps + 1
-        return steps, False
-
     def width(self) -> str:
-        """The ratio of the largest to the smallest lr within TOLERANCE of the best."""
-        (down, closed_below), (up, closed_above) = self.reach(0.5), self.reach(2.0)
-        return f"{'' if closed_below and closed_above else '≥ '}{2 ** (down + up):.1f}x"
+        """The ratio of the largest to the smallest lr within TOLERANCE of the best, interpolated.
+
+        It is a lower bound if the trials ran out before one fell short on each side.
+        """
+        merits = self.merits
+        floor = merits[self.best_lr] - TOLERANCE
+        good = [lr for lr, merit in merits.items() if merit >= floor]
+        ratio, bound = max(good) / min(good), ""
+        for edge, beyond in ((min(good), min(good) / 2), (max(good), max(good) * 2)):
+            if beyond in merits:
+                ratio *= 2 ** ((merits[edge] - floor) / (merits[edge] - merits[beyond]))
+            else:
+                bound = "≥ "
+        return f"{bound}{ratio:.1f}x"
 
 
 def search(store: Store, task: Task, recipe: str, seeds: int) -> Search:
