@@ -96,5 +96,5 @@ def check_keys(group: Mapping[str, Any], known: Collection[str], owner: str) -> 
             continue
         if close := difflib.get_close_matches(key, known, n=1, cutoff=0.85):
             raise TypeError(f"{owner} has no group option {key!r}; did you mean {close[0]!r}?")
-        if key in FOREIGN and value:
+        if key in FOREIGN and value is not None and value is not False:
             raise TypeError(f"{owner} has no group option {key!r}; remove it from the group")

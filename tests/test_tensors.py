@@ -428,6 +428,7 @@ def test_bad_values_are_refused_wherever_they_come_from(optimizer, name, value):
         ),
         (lambda p: AdaCN(p, backend="gpu"), "backend"),
         (lambda p: AdaCN([]), "empty"),
+        (lambda p: AdaCubic([{"params": p, "seed": 0}]), "seed"),
         (lambda p: AdaCubic(p, eta=0.1), "'eta'"),
         (lambda p: AdaCubic(p, gamma1=0.9), "always rejected"),
         (lambda p: AdaCubic(p, grad_tol=1e-4), "last_step"),
