@@ -17,6 +17,9 @@ from adacn_cuda.backends import native
 ROOT = Path(__file__).parents[1]
 FIRST_STEPS = """
 import runpy, sys, torch, warnings
+
+# An editable install would supply the extension that the copy lacks.
+sys.meta_path = [finder for finder in sys.meta_path if "__editable__" not in finder.__module__]
 from adacn_cuda import AdaCN, AdaCubic, backends
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
