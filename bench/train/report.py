@@ -30,14 +30,14 @@ def percent(shares: Sequence[float | None]) -> str:
 
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(4.2 * count, 3.8), layout="constrained")
+    figure = Figure(figsize=(4.2 * count, 4.2), layout="constrained")
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
 def save(figure: Figure, path: Path) -> None:
     """Write `figure` with one legend, as a palette PNG small enough to keep in the repository."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    columns = len(figure.axes) * 2 if max(map(len, labels)) < 24 else len(figure.axes)
+    columns = len(figure.axes) * 2 if max(map(len, labels)) < 24 else 1
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=90)
