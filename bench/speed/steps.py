@@ -1,5 +1,6 @@
 """`optimizer.step()` as users call it: host cost included, with fresh gradient tensors."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -155,6 +156,7 @@ def measure(bench: Bench) -> Iterator[Row]:
                     results[name] | {"copy_ms": results[COPY]["ms"]}
                 )
             del runs, jobs
+            gc.collect()  # a run and its job refer to each other
         del pool, copy
 
 

@@ -31,7 +31,7 @@ class Bench:
         self.backends = ["cuda", "triton"] if self.gpu else ["cpu"]
         self._evictor = torch.zeros(2**20 if self.quick else 2**25, device=self.device)
         free = torch.cuda.mem_get_info()[0] if self.gpu else psutil.virtual_memory().available
-        self.memory = 0.8 * free
+        self.memory = 0.7 * free
 
     def now(self) -> float:
         if self.gpu:
