@@ -118,6 +118,9 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             raise RuntimeError("step_in_backward() would run before ranks average their gradients")
         if not self._in_backward:
+            self._sync()
+            if not any(bucket.args.scalars.any() for bucket in self._buckets):
+                self._drop_buffers()  # still all zeros, so the new ones need not exist beside them
             self._in_backward = InBackward(self)
             self._watched = None  # forces new buckets, one per parameter
             self._sync()

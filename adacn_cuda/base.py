@@ -155,6 +155,12 @@ class FlatOptimizer(Optimizer, Generic[B]):
         self._watched: State | None = None
         self._generation = 0
 
+    def _drop_buffers(self) -> None:
+        for slot in (slot for bucket in self._buckets for slot in bucket.slots):
+            for key in self._state_shapes(slot.param):
+                del self.state[slot.param][key]
+        self._buckets, self._layout = [], None
+
     def _fresh_monitor(self) -> SkipMonitor:
         return SkipMonitor(self.SKIP_MESSAGE, known=self.skipped.item())
 

@@ -222,6 +222,14 @@ def test_stepping_in_the_backward_pass_equals_the_ordinary_step(target, scope):
         assert_same(snapshot(eager), snapshot(ordinary))
 
 
+def test_switching_to_the_backward_pass_in_mid_run_keeps_the_state(fast):
+    optimizer = fast.adacn(fast.params(SHAPES))
+    descend(optimizer, range(2))
+    before = snapshot(optimizer)
+    optimizer.step_in_backward()
+    assert_same(snapshot(optimizer), before)
+
+
 def test_stepping_in_the_backward_pass_refuses_what_needs_every_gradient(fast):
     for options in ({"scope": "global"}, {"max_grad_norm": 1.0}):
         with pytest.raises(ValueError, match="every gradient"):
