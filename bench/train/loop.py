@@ -19,7 +19,6 @@ from . import optimizers
 from .data import Batch, Data, shuffled_batches
 from .tasks import Task
 
-PRECISIONS = ("float32", "autocast", "bfloat16")  # the last two: bfloat16 autocast, or weights
 WARMUP_SHARE = 0.05
 RAMP_STAGES = 200  # the paper's ramp of rho has one per epoch; a shorter run squeezes them in
 PROBE_EVERY = 25  # steps between looks at the loss and at the optimizer's state
