@@ -111,9 +111,9 @@ class Table:
             self._words[i] = copy.data_ptr()
 
     def write_back(self) -> None:
+        """Copies them all, since under DDP only the device knows which moved. Bumps no version."""
         for i in self._staged:
-            if self._words[len(self.params) + i]:
-                local(self.params[i]).detach().copy_(self.operands[WEIGHTS][i])
+            local(self.params[i]).data.copy_(self.operands[WEIGHTS][i])
 
     def release(self) -> None:
         """Lets go of gradients and products. Their addresses still say who takes part."""
