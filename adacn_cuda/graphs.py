@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .attempt import Attempt, Phases
+from .attempt import Attempt, Phases, Plan
+from .region import Region
 
 if TYPE_CHECKING:
     from .adacubic import AdaCubic
@@ -74,7 +75,7 @@ class GraphedStep:
     def run(self, inputs: tuple[Tensor, ...]) -> Attempt:
         optimizer = self._optimizer
         region, plan = optimizer._locate(), optimizer._plan()
-        if (baked := self._baked_values()) != self._baked:
+        if (baked := self._baked_values(region, plan)) != self._baked:
             self._baked, self._recordings = baked, {}
             self._recorder = recorder_for(region.lead.device)
         if self._recorder is None:
@@ -87,7 +88,7 @@ class GraphedStep:
             attempt = self._attempt(tuple(t.to(region.lead.device) for t in inputs))
             self._recorder.warm_up(lambda: attempt.phases().run(region))
             self._modules = list(attempt.closure.modules)
-            self._baked = self._baked_values()
+            self._baked = self._baked_values(optimizer._locate(), plan)
             self._recordings[kind] = None
             return attempt
         recording = self._recordings[kind] or self._record(inputs, self._recorder)
@@ -114,16 +115,14 @@ class GraphedStep:
         attempt = self._attempt(static)
         return Recording(static, attempt, Phases(*map(recorder.capture, attempt.phases())))
 
-    def _baked_values(self) -> object:
+    def _baked_values(self, region: Region, plan: Plan) -> object:
         """What a graph takes for granted. When any of it changes, the graphs are made again."""
-        optimizer = self._optimizer
-        plan = optimizer._plan()
         return (
-            optimizer._generation,
+            self._optimizer._generation,
             plan.settings._replace(probes=0),
             plan.average_conv_kernel,
             [id(value) if isinstance(value, Tensor) else value for value in plan.groups],
-            [param.requires_grad for param in optimizer._locate().probes],
+            [param.requires_grad for param in region.probes],
             [module.training for module in self._modules],
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         )
