@@ -14,6 +14,7 @@ from torch.backends import mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 
 USAGE = (
     "Call it as `loss = optimizer.step(lambda: criterion(model(x), y))`: the closure returns the "
@@ -86,6 +87,9 @@ class Closure:
         def leave(module: nn.Module, args: object, result: object) -> None:
             if isinstance(module, nn.RNNBase):
                 torch._C._set_cudnn_enabled(cudnn)
+            # Under replicate(), or a direct call of forward(), no hook sees the DDP module itself.
+            if (wrapper := DistributedDataParallel._active_ddp_module) is not None:
+                self.modules.setdefault(wrapper)
 
         with ExitStack() as stack:
             stack.callback(torch._C._set_cudnn_enabled, cudnn)

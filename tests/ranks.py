@@ -8,6 +8,7 @@ import sys
 import warnings
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from helpers import SCOPES, assert_same, relative_error
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -101,6 +103,15 @@ def ddp_adacubic():
         assert len(calls) == 3 * 5
         assert_ranks_agree([weights, optimizer.last_step])
         assert relative_error(weights, alone(AdaCubic, seed=0, backend=backend, **options)) < 1e-10
+
+
+def adacubic_finds_ddp_that_is_not_called_as_a_module():
+    replicated, wrapped = replicate(network()), DDP(network())
+    for model, forward in [(replicated, replicated), (wrapped, wrapped.forward)]:
+        optimizer = AdaCubic(model.parameters(), seed=RANK)
+        for step in range(5):
+            optimizer.step(partial(loss, forward, step))
+        assert relative_error(whole(model.parameters()), alone(AdaCubic, seed=0)) < 1e-10
 
 
 def ddp_adacubic_with_norm_dropout_and_unused_parameters():

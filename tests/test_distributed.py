@@ -11,6 +11,7 @@ CASES = [
     "ddp_adacn",
     "ddp_adacubic",
     "ddp_adacubic_with_norm_dropout_and_unused_parameters",
+    "adacubic_finds_ddp_that_is_not_called_as_a_module",
     "adacubic_outside_ddp_uses_no_collectives",
     "one_rank_has_nan",
     "fsdp",
