@@ -132,3 +132,18 @@ def test_first_means_logically_first(target):
 def test_a_gradient_too_faint_to_resolve_still_sets_the_direction(target):
     s, _ = solve(target, [1e-38, 0.5], [-1, 1], xi=1, dtype=torch.float32)
     assert s == pytest.approx([-((1 - 0.25**2) ** 0.5), -0.25], rel=1e-5)
+
+
+@pytest.mark.parametrize("faint", [1e-2, 1e-3, 1e-5])
+def test_a_nearly_hard_case_takes_one_pass(kernels, faint):
+    """One outlier of negative curvature takes much of the step, as with a noisy estimate."""
+    g, h = [faint, *[0.1] * 100], [-1, *[0.2] * 100]
+    s, last = solve(kernels, g, h, xi=1, dtype=torch.float32)
+    assert last.passes == 1 and 0.99 <= np.linalg.norm(s) <= 1 + 1e-5
+
+
+def test_rounding_in_a_steep_cell_does_not_lengthen_the_step(target):
+    for faint in (1e-9, 1e-8):
+        g, h = [faint] * 3000 + [0.01] * 50, [-1] * 3000 + [1] * 50
+        s, _ = solve(target, g, h, xi=1, dtype=torch.float32, kappa_easy=0.1)
+        assert 0.9 <= np.linalg.norm(s) <= 1 + 1e-5

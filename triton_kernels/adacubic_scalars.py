@@ -82,16 +82,33 @@ def bracket(
 
 
 @triton.jit
+def _shift_along(w: tensor, lengths: tensor, near: tensor, far: tensor, widest: tensor) -> tensor:
+    """Where the chord through two points reaches |t| = 1, as a share of the cell's upper end."""
+    at = pick(lengths, near)
+    at += at * 1e-5
+    rise = at - pick(lengths, far)
+    root = pick(w, near) + (1 - at) * (pick(w, near) - pick(w, far)) / rise
+    usable = (far >= 0) & (far < POINTS) & (root > 1) & (root < widest)
+    return tl.where(usable, 1 / tl.sqrt(root), 1.0)
+
+
+@triton.jit
 def _search(control: tensor, lengths: tensor, kappa: tensor) -> None:
     j = tl.arange(0, POINTS)
     u, phi = tl.load(control + FIRST_POINT + j), 1 / tl.sqrt(lengths)
     may_fill, norm = tl.load(control + MAY_FILL) != 0, tl.load(control + NORM)
     passes, first = tl.load(control + PASSES), pick(lengths, 0)
-    a = tl.min(tl.where((j > 0) & (phi >= 1), j, POINTS - 1)) - 1
+    a = tl.min(tl.where((j > 0) & (lengths <= 1), j, POINTS - 1)) - 1
     ua, ub, phi_a, phi_b = pick(u, a), pick(u, a + 1), pick(phi, a), pick(phi, a + 1)
 
     shift = ua + tl.where(phi_b > 1, (1 - phi_a) / (phi_b - phi_a), 1.0) * (ub - ua)
-    bound = tl.minimum(phi_b, phi_a * shift / ua)
+    w = (ub / u) * (ub / u)
+    widest, square_b = pick(w, a), pick(lengths, a + 1)
+    shift = tl.minimum(shift, ub * _shift_along(w, lengths, a, a - 1, widest))
+    shift = tl.minimum(shift, ub * _shift_along(w, lengths, a + 1, a + 2, widest))
+
+    share = finite_or_zero(((ub / shift) * (ub / shift) - 1) / (widest - 1))
+    bound = 1 / tl.sqrt(square_b + share * (pick(lengths, a) - square_b))
     rise = (phi_a + phi_a * 1e-5 - pick(phi, a - 1)) / (ua - pick(u, a - 1))
     left = phi_a + rise * (shift - ua)
     bound = tl.where((a > 0) & (left < bound), left, bound)

@@ -146,21 +146,36 @@ struct Measure {
   }
 };
 
-// Interpolates phi = 1 / |t| in the cell [a, a + 1] where it crosses 1, and returns an upper bound
-// on phi there. phi is concave, so the chord gives |t| <= 1, and the neighbouring chords, extended,
-// pass above it. So does the ray from the origin. Far to the right, phi's slope tends to 1 / |g'|.
-KERNEL_FN double interpolate(Control& c, const double* phi, int a) {
+// Sets a shift with |t| <= 1 in the cell [a, a + 1] that holds the root, and returns an upper bound
+// on phi = 1 / |t| there. phi is concave in the shift, and |t|^2 is concave in 1 / shift^2, so each
+// lies above its chord and below its neighbours' chords, extended. The first is nearly straight if
+// many coordinates share the step, and the second if a few with no distance dominate it.
+KERNEL_FN double interpolate(Control& c, const double* squares, int a) {
+  constexpr double kRoundedUp = 1 + 1e-5;  // an extended chord magnifies the rounding of its ends
   const double* u = c.points;
   const int b = a + 1;
-  const double along = phi[b] > 1 ? (1 - phi[a]) / (phi[b] - phi[a]) : 1;
+  const auto phi = [&](int j) { return 1 / std::sqrt(squares[j]); };
+  const auto w = [&](double shift) { return (u[b] / shift) * (u[b] / shift); };
+  const auto shift_along = [&](int near, int far) {
+    const double at = squares[near] * kRoundedUp, rise = at - squares[far];
+    const double root = w(u[near]) + (1 - at) * (w(u[near]) - w(u[far])) / rise;
+    return root > 1 && root < w(u[a]) ? u[b] / std::sqrt(root) : u[b];
+  };
+
+  const double along = phi(b) > 1 ? (1 - phi(a)) / (phi(b) - phi(a)) : 1;
   c.shift = u[a] + along * (u[b] - u[a]);
-  double bound = smaller(phi[b], phi[a] * c.shift / u[a]);
-  if (a > 0) {  // extended far past its own length, so it allows for rounding in phi
-    const double rise = phi[a] * (1 + 1e-5) - phi[a - 1];
-    bound = smaller(bound, phi[a] + rise * (c.shift - u[a]) / (u[a] - u[a - 1]));
+  if (a > 0) c.shift = smaller(c.shift, shift_along(a, a - 1));
+  if (b + 1 < kPoints) c.shift = smaller(c.shift, shift_along(b, b + 1));
+
+  const double share = finite_or_zero((w(c.shift) - 1) / (w(u[a]) - 1));
+  double bound = 1 / std::sqrt(squares[b] + share * (squares[a] - squares[b]));
+  if (a > 0) {
+    const double rise = phi(a) * kRoundedUp - phi(a - 1);
+    bound = smaller(bound, phi(a) + rise * (c.shift - u[a]) / (u[a] - u[a - 1]));
   }
-  const double beyond = b + 1 < kPoints ? (phi[b + 1] - phi[b]) / (u[b + 1] - u[b]) : 1 / c.norm;
-  return smaller(bound, phi[b] - beyond * (u[b] - c.shift));
+  // Far to the right, phi's slope tends to 1 / |g'|.
+  const double beyond = b + 1 < kPoints ? (phi(b + 1) - phi(b)) / (u[b + 1] - u[b]) : 1 / c.norm;
+  return smaller(bound, phi(b) - beyond * (u[b] - c.shift));
 }
 
 // One block: keeps the cell that holds the root, and stops once the tolerance is certain.
@@ -185,12 +200,10 @@ struct Narrow {
       c.stage = c.may_fill ? kLocate : kDone;
       return;
     }
-    double phi[kPoints];
-    UNROLL for (int j = 0; j < kPoints; ++j) phi[j] = 1 / std::sqrt(lengths.at[j]);
     int a = 0;
-    while (a + 2 < kPoints && phi[a + 1] < 1) ++a;
+    while (a + 2 < kPoints && lengths.at[a + 1] > 1) ++a;
     c.may_fill = 0;
-    if (interpolate(c, phi, a) <= 1 + args.settings().kappa_easy) {
+    if (interpolate(c, lengths.at, a) <= 1 + args.settings().kappa_easy) {
       c.stage = kDone;
     } else {
       spread_points(c, c.points[a], c.points[a + 1]);
