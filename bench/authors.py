@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -43,3 +44,18 @@ def closure(optimizer: Optimizer, loss_fn: Callable[[], Tensor]) -> Callable[...
         return loss
 
     return evaluate
+
+
+def step_downhill(optimizer: Optimizer, loss_fn: Callable[[], Tensor]) -> Tensor:
+    """Their step, undone if it raised the loss, as the paper's rule has it."""
+    weights = [p.detach() for group in optimizer.param_groups for p in group["params"]]
+    before, losses = [x.clone() for x in weights], []
+
+    def recorded() -> Tensor:
+        losses.append(loss_fn())
+        return losses[-1]
+
+    optimizer.step(closure(optimizer, recorded))  # type: ignore[arg-type]
+    if not losses[-1] <= losses[0]:
+        torch._foreach_copy_(weights, before)
+    return losses[0]

@@ -14,8 +14,9 @@ pytest.importorskip("pytorch_optimizer")
 pytest.importorskip("torchvision")
 pytest.importorskip("tqdm")
 
-from bench import models
-from bench.train import data, functions, tasks, tuning
+from adacn_cuda import AdaCN
+from bench import authors, models
+from bench.train import data, functions, secants, tasks, tuning
 from bench.train.__main__ import main
 from bench.train.loop import Run, Trainer
 from bench.train.store import Store
@@ -73,6 +74,7 @@ def tiny_preset(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
         ("paper", "| lenet | accuracy, % | 0.2 | 3 | 98.9 |"),
         ("compare --tasks lstm1", "| apollo |"),
         ("sweep --tasks lstm1", "| tensor |"),
+        ("noise", "| adacn:secant=same-batch,eps="),
         ("precision", "| lstm1 | perplexity |"),
         ("adacubic", "| adacubic, autocast |"),
         ("functions", "| AdaCubic, defaults |"),
@@ -81,9 +83,9 @@ def tiny_preset(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
 def test_experiment_prints_its_table(
     command: str, expected: str, folder: Path, tmp_path: Path, capsys: pytest.CaptureFixture[str]
 ) -> None:
-    authors = tmp_path / "AdaCubic.py"
-    authors.write_text(AUTHORS)
-    paths = [f"--data={folder}", f"--out={tmp_path}", f"--authors={authors}"]
+    theirs = tmp_path / "AdaCubic.py"
+    theirs.write_text(AUTHORS)
+    paths = [f"--data={folder}", f"--out={tmp_path}", f"--authors={theirs}"]
     main([*command.split(), "--preset=small", "--seeds=1", "--device=cpu", *paths])
     assert expected in capsys.readouterr().out
 
@@ -97,7 +99,10 @@ def test_bad_command_is_refused(command: str) -> None:
         main(command.split())
 
 
-@pytest.mark.parametrize(("recipe", "lr"), [("adacn-paper", 1.0), ("adacubic", None)])
+@pytest.mark.parametrize(
+    ("recipe", "lr"),
+    [("adacn-paper", 1.0), ("adacn:secant=lagged,eps=1e-12", 1.0), ("adacubic", None)],
+)
 def test_interrupted_run_resumes_exactly(
     recipe: str, lr: float | None, folder: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -124,6 +129,44 @@ def test_interrupted_run_resumes_exactly(
     assert starts == [0, 1, 1, 2]
     (only_file,) = store.folder.iterdir()
     assert json.loads(only_file.read_text())["recipe"] == recipe
+
+
+@pytest.mark.parametrize("kind", secants.KINDS)
+def test_secant_changes_the_curvature_as_its_equation_says(kind: str) -> None:
+    torch.manual_seed(0)
+    x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    h = 1 + 4 * torch.rand_like(x)
+    adacn = AdaCN([x], eps=1e-6, weight_decay=0.5)
+    secant, state = secants.Secant(adacn, kind), adacn.state[x]
+    s = u = g_prev = torch.zeros_like(x)
+    for _ in range(6):
+        noise = torch.randn_like(x)
+        start, b, m = x.detach().clone(), state["curvature"].clone(), state["exp_avg"].clone()
+        secant.step(lambda noise=noise: setattr(x, "grad", h * x.detach() + noise))
+        g = (h + 0.5) * start + noise
+        along, change = {
+            "lagged": (u, g - g_prev),
+            "momentum": (s, state["exp_avg"] - m),
+            "same-batch": (s, (h + 0.5) * s),
+        }[kind]
+        gap = (along * (change - b * s)).sum(1, keepdim=True)
+        expected = b + gap / (s.pow(4).sum(1, keepdim=True) + 1e-6) * s**2
+        torch.testing.assert_close(state["curvature"], expected)
+        u, s, g_prev = s, x.detach() - start, g
+    assert state["curvature"].abs().max() > 0.1
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize(("lr", "end"), [(0.25, 0.5), (2.0, 1.0)])
+def test_only_an_uphill_step_of_the_authors_is_undone(lr: float, end: float) -> None:
+    class Trying(torch.optim.SGD):
+        def step(self, closure):
+            super().step(closure)
+            closure(backward=False)
+
+    x = torch.ones(1, requires_grad=True)
+    authors.step_downhill(Trying([x], lr), lambda: x.square().sum())
+    assert x.item() == end
 
 
 def test_lr_range_is_interpolated_and_marks_an_open_end() -> None:

@@ -14,6 +14,7 @@ EXPERIMENTS: dict[str, Callable[..., None]] = {
     "paper": adacn.paper,
     "compare": adacn.compare,
     "sweep": adacn.sweep,
+    "noise": adacn.noise,
     "precision": adacn.precision,
     "adacubic": adacubic.compare,
     "functions": functions.run,

@@ -1,9 +1,10 @@
 """AdaCN's experiments: against its paper, against other optimizers, and over its own options."""
 
 from collections.abc import Sequence
-from statistics import median
+from functools import partial
+from statistics import fmean, median
 
-from . import report
+from . import report, secants
 from .loop import Result, Run
 from .store import Store
 from .tasks import Task
@@ -42,7 +43,11 @@ def paper(store: Store, tasks: Sequence[Task], seeds: int) -> None:
 
 
 def compare(
-    store: Store, tasks: Sequence[Task], seeds: int, recipes: Sequence[str] = CONTESTANTS
+    store: Store,
+    tasks: Sequence[Task],
+    seeds: int,
+    recipes: Sequence[str] = CONTESTANTS,
+    plot: str = "compare.png",
 ) -> None:
     """Each optimizer at its own best lr, and the range of lr that it tolerates."""
     figure, axes = report.panels(len(tasks))
@@ -50,7 +55,8 @@ def compare(
         rows, drawn = [], []
         for recipe in recipes:
             found = search(store, task, recipe, seeds)
-            results = store.results(Run(task, recipe, found.best_lr), seeds)
+            # More seeds, since those of the search flatter the lr that they chose.
+            results = store.results(Run(task, recipe, found.best_lr), 2 * seeds)
             above = report.percent([result.above_theta for result in results])
             rows.append([recipe, f"{found.best_lr:g}", _test_scores(results), found.width(), above])
             scores = dict(sorted(found.scores.items()))
@@ -61,7 +67,7 @@ def compare(
             ax.set_ylim(0.97 * min(drawn), 1.25 * median(drawn))
         header = ["optimizer", "best lr", f"test {task.metric}", "lr range", "D > theta"]
         report.print_table(task.name, header, rows)
-    report.save(figure, store.folder / "compare.png")
+    report.save(figure, store.folder / plot)
 
 
 def sweep(store: Store, tasks: Sequence[Task], seeds: int) -> None:
@@ -72,11 +78,31 @@ def sweep(store: Store, tasks: Sequence[Task], seeds: int) -> None:
         for scope in SCOPES:
             rows.append([scope])
             for eps in EPSILONS:
-                results = store.results(Run(task, f"adacn:scope={scope},eps={eps}", lr), seeds)
-                score = report.spread([result.final.validation for result in results])
-                rows[-1].append(f"{score} ({report.percent([r.above_theta for r in results])})")
+                run = Run(task, f"adacn:scope={scope},eps={eps}", lr)
+                rows[-1].append(_validation_scores(store.results(run, seeds)))
         title = f"{task.name} at lr {lr:g}: validation {task.metric} (D > theta), by eps"
         report.print_table(title, ["scope", *EPSILONS], rows)
+
+
+def noise(store: Store, tasks: Sequence[Task], seeds: int) -> None:
+    """Secants with less noise. The first task chooses their eps, and the others judge them."""
+    tuning, *held_out = tasks
+    lr = search(store, tuning, "adacn", seeds).best_lr
+    rows, chosen = [], ["adacn"]
+    for kind in secants.KINDS:
+        merits, row = {}, [kind]
+        for eps in EPSILONS[:-1]:
+            recipe = f"adacn:secant={kind},eps={eps}"
+            trials = [store.results(Run(tuning, recipe, rate), seeds) for rate in (lr, 4 * lr)]
+            best = max(trials, key=partial(_merit, tuning))
+            merits[recipe] = _merit(tuning, best)
+            row.append(_validation_scores(best))
+        rows.append(row)
+        chosen.append(max(merits, key=merits.__getitem__))
+    title = f"{tuning.name}: validation {tuning.metric} (D > theta) at lr {lr:g} or {4 * lr:g}"
+    report.print_table(title, ["secant", *EPSILONS[:-1]], rows)
+    if held_out:
+        compare(store, held_out, seeds, chosen, plot="noise.png")
 
 
 def precision(store: Store, tasks: Sequence[Task], seeds: int) -> None:
@@ -97,3 +123,12 @@ def precision(store: Store, tasks: Sequence[Task], seeds: int) -> None:
 
 def _test_scores(results: Sequence[Result]) -> str:
     return report.spread([result.final.test for result in results])
+
+
+def _validation_scores(results: Sequence[Result]) -> str:
+    score = report.spread([result.final.validation for result in results])
+    return f"{score} ({report.percent([result.above_theta for result in results])})"
+
+
+def _merit(task: Task, results: Sequence[Result]) -> float:
+    return fmean(task.merit(result.final.validation) for result in results)

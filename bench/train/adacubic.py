@@ -11,8 +11,11 @@ from .loop import Point, Result, Run
 from .store import Store
 from .tasks import Task
 
-THRIFTY = "adacubic:hessian_every=10,hessian_beta=0.9,average_conv_kernel=True"
-CONTESTANTS = ("adacubic", THRIFTY, f"{THRIFTY},lr=1.5")
+RECOMMENDED = "adacubic:hessian_every=10,hessian_beta=0.9,average_conv_kernel=True,lr=1.2,eta2=0.95"
+AUTHORS = ("authors", "authors-downhill")  # the gap between them is what rejecting costs
+CONTESTANTS = ("adacubic", RECOMMENDED)
+# Evaluations averaged. With BatchNorm and steps that never decay, neighbours lie points apart.
+SMOOTHING = 3
 
 
 def compare(
@@ -21,7 +24,7 @@ def compare(
     """AdaCubic beside the authors' code: at equal epochs, in their time and in half of it."""
     figure, axes = report.panels(2 * len(tasks))
     for task, by_epoch, by_time in zip(tasks, axes[::2], axes[1::2], strict=True):
-        groups = {"authors": store.results(Run(task, "authors"), seeds)}
+        groups = {name: store.results(Run(task, name), seeds) for name in AUTHORS}
         budget = round(fmean(result.final.seconds for result in groups["authors"]), 1)
         for recipe in recipes:
             groups[recipe] = store.results(Run(task, recipe, min_seconds=budget), seeds)
@@ -32,7 +35,7 @@ def compare(
         for label, results in groups.items():
             limits = [("epoch", task.epochs), ("seconds", budget / 2), ("seconds", budget)]
             scores = [_score_at(results, axis, limit) for axis, limit in limits]
-            if label == "authors":  # the budget is their mean time, which some seeds overrun
+            if label in AUTHORS:  # they run for the epochs, whose mean time is the budget
                 scores[-1] = scores[0]
             pace = fmean(result.final.seconds / result.final.epoch for result in results)
             rejected = report.percent([result.rejected for result in results])
@@ -46,14 +49,14 @@ def compare(
 
 
 def _score_at(results: Sequence[Result], axis: str, limit: float) -> str:
-    """The last test score within `limit`; blank if a run has none, or finished short of it."""
+    """Test scores on reaching `limit`; blank if a run has none, or finished short of it."""
     scores = []
     for result in results:
         points = [point for point in result.curve if getattr(point, axis) <= limit]
-        finished_short = getattr(result.final, axis) < limit and result.final.test is not None
-        if not points or finished_short:
+        if not points or (result.final.test is not None and getattr(result.final, axis) < limit):
             return ""
-        scores.append(points[-1].test)
+        recent = [point.test for point in points[-SMOOTHING:]]
+        scores.append(None if None in recent else fmean(s for s in recent if s is not None))
     return report.spread(scores)
 
 

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from .. import authors, models
 from . import optimizers
 from .data import Batch, Data, shuffled_batches
+from .secants import Secant
 from .tasks import Task
 
 WARMUP_SHARE = 0.05
@@ -71,7 +72,7 @@ def _mean(samples: list[float]) -> float | None:
 class Trainer:
     def __init__(self, run: Run, data: Data, authors_file: Path | None = None) -> None:
         self.run, self.task, self.data = run, run.task, data
-        self.name, _ = optimizers.parse(run.recipe)
+        self.name, options = optimizers.parse(run.recipe)
         self.device = data.train[0].device
         self.dtype = torch.bfloat16 if run.precision == "bfloat16" else torch.float32
         self.layout = torch.channels_last if self.task.channels_last else torch.contiguous_format
@@ -89,6 +90,8 @@ class Trainer:
             from adacn_cuda import RhoScheduler
 
             self.stateful["ramp"] = RhoScheduler(self.optimizer, RAMP_STAGES)
+        if "secant" in options:
+            self.stateful["secant"] = Secant(self.optimizer, options["secant"])
 
         self.step = 0
         self.seconds = 0.0
@@ -135,22 +138,28 @@ class Trainer:
         assert self.run.lr is not None
         for group in self.optimizer.param_groups:
             group["lr"] = self.run.lr * lr_factor((self.step + 0.5) / self.steps)
-        self.optimizer.zero_grad()
-        loss = self._loss(batch)
-        loss.backward()
-        if self.task.clip is not None:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.task.clip)
-        self.optimizer.step()
+        stepper = self.stateful.get("secant", self.optimizer)
+        loss = stepper.step(lambda: self._backward(batch))
         if "ramp" in self.stateful:
             before, after = (s * RAMP_STAGES // self.steps for s in (self.step, self.step + 1))
             for _ in range(after - before):
                 self.stateful["ramp"].step()
         return loss
 
+    def _backward(self, batch: Batch) -> Tensor:
+        self.optimizer.zero_grad()
+        loss = self._loss(batch)
+        loss.backward()
+        if self.task.clip is not None:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.task.clip)
+        return loss
+
     def _cubic_step(self, batch: Batch) -> Tensor:
         optimizer: Any = self.optimizer
-        if self.name == "authors":
+        if self.name.startswith("authors"):
             with contextlib.redirect_stdout(io.StringIO()):  # it prints on every uphill step
+                if self.name == "authors-downhill":
+                    return authors.step_downhill(optimizer, lambda: self._loss(batch))
                 return optimizer.step(authors.closure(optimizer, lambda: self._loss(batch)))
         loss = optimizer.step(lambda: self._loss(batch))
         self.probes["rejected"].append(1.0 - float(optimizer.last_step.accepted))

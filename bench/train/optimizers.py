@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import authors
+from . import secants
 from .tasks import Task
 
 # The paper's settings, without its ramp of rho, which the training loop adds.
 PAPER = {"scope": "global", "eps": 1e-8}
 # These take a closure, and have no learning rate to tune or schedule.
-CUBIC = ("adacubic", "authors")
+CUBIC = ("adacubic", "authors", "authors-downhill")
 NAMES = ("sgd", "adamw", "adabound", "apollo", "adacn", "adacn-paper", *CUBIC)
 # Decoupled decay is scaled by AdamW's far smaller lr, so it needs a larger coefficient.
 ADAMW_DECAY_FACTOR = 100
@@ -32,6 +33,8 @@ def parse(recipe: str) -> tuple[str, dict[str, Any]]:
             options[key] = ast.literal_eval(text)
         except (ValueError, SyntaxError):
             options[key] = getattr(torch, text) if key.endswith("dtype") else text
+    if options.get("secant", secants.KINDS[0]) not in secants.KINDS:
+        raise ValueError(f"secant must be one of {', '.join(secants.KINDS)}")
     return name, options
 
 
@@ -51,7 +54,7 @@ def build(
     authors_file: Path | None = None,
 ) -> Optimizer:
     name, options = parse(recipe)
-    if name == "authors":
+    if name.startswith("authors"):
         if authors_file is None:
             raise ValueError("the authors' optimizer needs --authors, the path of AdaCubic.py")
         return authors.build(authors_file, params, **options)
@@ -75,6 +78,7 @@ def build(
 
     if name == "adacubic":
         return AdaCubic(params, **options)
+    options.pop("secant", None)  # the training loop applies it
     return AdaCN(params, **(PAPER | options if name == "adacn-paper" else options))
 
 

@@ -57,6 +57,7 @@ _FULL = [
     Task("transformer", "ptb", "transformer", 20, batch=20, clip=1.0, lr=1.6),
     _cubic("cubic-lenet", "mnist", "lenet", 20),
     _cubic("cubic-resnet20", "cifar10", "resnet20", 200),
+    _cubic("cubic-vgg11", "cifar10", "vgg11", 200),
 ]
 
 _NARROW = {"width": 64, "dropout": 0.0}
@@ -72,6 +73,7 @@ _SCALED_DOWN: dict[str, dict[str, Any]] = {
     },
     "cubic-lenet": {"epochs": 3},
     "cubic-resnet20": {"epochs": 1, "shape": {"width": 8}, "shrink": 2, "evaluations": 8},
+    "cubic-vgg11": {"epochs": 2, "shape": {"width": 8}, "shrink": 2, "evaluations": 8},
 }
 
 PRESETS = {
