@@ -28,6 +28,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from adacn_cuda import AdaCN, AdaCubic
+from adacn_cuda.table import Table
 
 FOLDER = Path(sys.argv[1])
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -85,6 +86,16 @@ def all_reduces():
         yield spy.call_args_list
 
 
+def tables_sent_as_to_a_gpu():
+    """The host then cannot see what is done to the table that the kernels read."""
+
+    def send(table, values, ordinary=Table.send):
+        ordinary(table, values)
+        table.sent = table._host.clone()
+
+    return mock.patch.object(Table, "send", send)
+
+
 def ddp_adacn():
     for scope in SCOPES:
         model = DDP(network(), gradient_as_bucket_view=True)
@@ -119,15 +130,17 @@ def ddp_adacubic_with_norm_dropout_and_unused_parameters():
         def __init__(self):
             super().__init__()
             self.body = nn.Sequential(nn.BatchNorm1d(5), nn.Dropout(0.2), network()).double()
-            self.first_rank, self.nobody = (nn.Parameter(torch.ones(1).double()) for _ in range(2))
+            self.first_rank = nn.Parameter(torch.ones(2, 2).double().T)  # stepped through a copy
+            self.nobody = nn.Parameter(torch.ones(1).double())
 
         def forward(self, x):
-            return self.body(x) * (1 if RANK else self.first_rank)
+            return self.body(x) * (1 if RANK else self.first_rank.mean())
 
     model = DDP(Branches(), find_unused_parameters=True)
     torch.manual_seed(RANK)
-    assert_ranks_agree(train(model, AdaCubic(model.parameters(), weight_decay=0.1)))
-    assert model.module.nobody == 1 and model.module.first_rank != 1
+    with tables_sent_as_to_a_gpu():
+        assert_ranks_agree(train(model, AdaCubic(model.parameters(), weight_decay=0.1)))
+    assert model.module.nobody == 1 and (model.module.first_rank != 1).all()
     assert model.module.body[0].num_batches_tracked == 5
 
 
