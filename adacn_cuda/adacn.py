@@ -1,7 +1,6 @@
 """AdaCN (Liu et al. 2021, doi:10.1155/2021/5790608)."""
 
 import math
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -14,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from . import backends
 from .base import FlatOptimizer
 from .buckets import AdaCNBucket, segments
+from .in_backward import NO_SCALER, InBackward
 from .options import DECAY_RATE, NON_NEGATIVE, POSITIVE, Group, common, flag, number_or_tensor
 from .records import ADACN_SCALARS, AdaCNGroup, AdaCNSettings, Value
 from .sharding import cuts_rows
@@ -49,7 +49,7 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
         "see optimizer.skipped"
     )
     _step_supports_amp_scaling = True  # GradScaler then sets grad_scale and found_inf on us
-    _in_backward: "InBackward | None" = None
+    _in_backward: InBackward | None = None
 
     def __init__(
         self,
@@ -97,14 +97,14 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
             with torch.enable_grad():
                 loss = closure()
         if self._in_backward and hasattr(self, "found_inf"):
-            raise RuntimeError("step_in_backward() cannot unscale gradients; remove the GradScaler")
+            raise RuntimeError(NO_SCALER)
         self._sync()
         self._update(self._buckets)
         if self._buckets:
             self._monitor.after_step(self._buckets[0].home, self._skipped)
         return loss
 
-    def step_in_backward(self) -> "InBackward":
+    def step_in_backward(self) -> InBackward:
         """From now on, updates each parameter as soon as its gradient is ready, and frees it.
 
         Every `backward()` is then a step. Keep calling `step()`, for schedulers and warnings.
@@ -256,40 +256,3 @@ def _total(buckets: Sequence[AdaCNBucket]) -> None:
         totals = torch.stack([bucket.args.totals.to(buckets[0].home) for bucket in buckets]).sum(0)
         for bucket in buckets:
             bucket.args.totals.copy_(totals)
-
-
-class InBackward:
-    """The hooks of `AdaCN.step_in_backward`. They do not keep the optimizer alive."""
-
-    def __init__(self, optimizer: AdaCN) -> None:
-        self._optimizer = weakref.ref(optimizer)
-        self._buckets: dict[int, AdaCNBucket] = {}
-        self._handles: dict[int, Any] = {}
-
-    def attach(self, buckets: Sequence[AdaCNBucket]) -> None:
-        self._buckets = {id(bucket.slots[0].param): bucket for bucket in buckets}
-        optimizer = self._optimizer
-
-        def hook(param: Tensor) -> None:
-            if (alive := optimizer()) and alive._in_backward:
-                alive._in_backward._step(alive, param)
-
-        for key, bucket in self._buckets.items():
-            if key not in self._handles and bucket.slots[0].param.requires_grad:
-                self._handles[key] = bucket.slots[0].param.register_post_accumulate_grad_hook(hook)
-
-    def _step(self, optimizer: AdaCN, param: Tensor) -> None:
-        # Checking every parameter from every hook would take quadratic time.
-        bucket = self._buckets.get(id(param))
-        if not (bucket and bucket.table.in_place() and optimizer._state_in_sync()):
-            optimizer._sync()
-        if bucket := self._buckets.get(id(param)):
-            optimizer._update([bucket])
-            param.grad = None
-
-    def remove(self) -> None:
-        for handle in self._handles.values():
-            handle.remove()
-        self._buckets = {}
-        if (optimizer := self._optimizer()) and optimizer._in_backward is self:
-            optimizer._in_backward = optimizer._watched = None

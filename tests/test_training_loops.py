@@ -236,9 +236,14 @@ def test_stepping_in_the_backward_pass_refuses_what_needs_every_gradient(fast):
             fast.adacn(fast.params(SHAPES[:1]), **options).step_in_backward()
     optimizer, scaler = fast.adacn(fast.params(SHAPES[:1])), torch.amp.GradScaler(fast.device)
     optimizer.step_in_backward()
-    scaler.scale(params_of(optimizer)[0].sum()).backward()
+    (param,), before = params_of(optimizer), snapshot(optimizer)
     with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.step(optimizer)
+        scaler.scale(param.sum()).backward()
+    assert_same(snapshot(optimizer), before)
+
+    scaler = torch.amp.GradScaler(fast.device, enabled=False)
+    scaler.scale(param.sum()).backward()
+    assert optimizer.state[param]["step"] == 1
 
 
 def test_everything_is_freed_without_the_garbage_collector(target, either):
