@@ -178,6 +178,14 @@ def test_lr_range_is_interpolated_and_marks_an_open_end() -> None:
     assert width(88, 89, 88.5, 90, 88) == "5.7x"  # a dip inside the range is seed noise
 
 
+def test_missing_text_is_downloaded(
+    folder: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(data, "PTB_URL", (folder / "ptb").as_uri())
+    fetched, local = (data.load(TEXT, root, CPU) for root in (tmp_path, folder))
+    assert torch.equal(fetched.test[0], local.test[0])
+
+
 def test_augmentation_keeps_channels_apart() -> None:
     images = torch.arange(1.0, 4.0).view(1, 3, 1, 1).expand(4, 3, 16, 16)
     shifted = data._crop_and_flip(images)
