@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from matplotlib.axes import Axes
@@ -28,6 +29,8 @@ def compare(
         budget = round(fmean(result.final.seconds for result in groups["authors"]), 1)
         for recipe in recipes:
             groups[recipe] = store.results(Run(task, recipe, min_seconds=budget), seeds)
+        faster = Run(replace(task, channels_last=True), recipes[-1], min_seconds=budget)
+        groups[f"{recipes[-1]}, channels_last"] = store.results(faster, seeds)
         autocast = Run(task, recipes[0], precision="autocast")
         groups[f"{recipes[0]}, autocast"] = store.results(autocast, seeds)
 

@@ -39,7 +39,7 @@ class Task:
 
 
 def _cubic(name: str, data: str, model: str, epochs: int) -> Task:
-    # The authors' code cannot take channels_last weights, so neither side gets them.
+    # The authors' code cannot take channels_last weights, so ours gets them in a run of its own.
     return Task(name, data, model, epochs, batch=256, evaluations=4, channels_last=False)
 
 
