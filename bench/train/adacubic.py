@@ -23,8 +23,8 @@ def compare(
     store: Store, tasks: Sequence[Task], seeds: int, recipes: Sequence[str] = CONTESTANTS
 ) -> None:
     """AdaCubic beside the authors' code: at equal epochs, in their time and in half of it."""
-    figure, axes = report.panels(2 * len(tasks))
-    for task, by_epoch, by_time in zip(tasks, axes[::2], axes[1::2], strict=True):
+    figure, axes = report.panels(len(tasks))
+    for task, ax in zip(tasks, axes, strict=True):
         groups = {name: store.results(Run(task, name), seeds) for name in AUTHORS}
         budget = round(fmean(result.final.seconds for result in groups["authors"]), 1)
         for recipe in recipes:
@@ -43,8 +43,7 @@ def compare(
             pace = fmean(result.final.seconds / result.final.epoch for result in results)
             rejected = report.percent([result.rejected for result in results])
             rows.append([label, *scores, f"{pace:.1f}", rejected, _passes(results)])
-            _draw(by_epoch, task, results, "epoch", task.epochs, label)
-            _draw(by_time, task, results, "seconds", budget, label)
+            _draw(ax, task, results, budget, label)
         times = [f"{task.epochs} epochs", f"{budget / 2:.0f} s", f"{budget:.0f} s"]
         header = ["optimizer", *times, "s per epoch", "rejected", "solves, by passes"]
         report.print_table(f"{task.name}: test {task.metric} after", header, rows)
@@ -70,18 +69,16 @@ def _passes(results: Sequence[Result]) -> str:
     return ", ".join(f"{passes}: {count}" for passes, count in sorted(totals.items()) if count)
 
 
-def _draw(
-    ax: Axes, task: Task, results: Sequence[Result], axis: str, limit: float, label: str
-) -> None:
+def _draw(ax: Axes, task: Task, results: Sequence[Result], limit: float, label: str) -> None:
     """The mean over seeds, up to the first divergence."""
     stages: list[tuple[Point, ...]] = list(zip(*(r.curve for r in results), strict=False))
     x, y = [], []
     for points in stages:
         scores = [point.test for point in points if point.test is not None]
-        position = fmean(getattr(point, axis) for point in points)
+        position = fmean(point.seconds for point in points)
         if len(scores) < len(points) or position > 1.01 * limit:
             break
         x.append(position)
         y.append(fmean(scores))
     ax.plot(x, y, label=label)
-    ax.set(title=task.name, xlabel=axis, ylabel=f"test {task.metric}")
+    ax.set(title=task.name, xlabel="seconds", ylabel=f"test {task.metric}")
