@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 
 from . import report
 from .loop import Point, Result, Run
+from .optimizers import AUTHORS
 from .store import Store
 from .tasks import Task
 
 RECOMMENDED = "adacubic:hessian_every=10,hessian_beta=0.9,average_conv_kernel=True,lr=1.2,eta2=0.95"
-AUTHORS = ("authors", "authors-downhill")  # the gap between them is what rejecting costs
 CONTESTANTS = ("adacubic", RECOMMENDED)
 # Evaluations averaged. With BatchNorm and steps that never decay, neighbours lie points apart.
 SMOOTHING = 3

@@ -156,7 +156,7 @@ class Trainer:
 
     def _cubic_step(self, batch: Batch) -> Tensor:
         optimizer: Any = self.optimizer
-        if self.name.startswith("authors"):
+        if self.name in optimizers.AUTHORS:
             with contextlib.redirect_stdout(io.StringIO()):  # it prints on every uphill step
                 if self.name == "authors-downhill":
                     return authors.step_downhill(optimizer, lambda: self._loss(batch))

@@ -15,8 +15,9 @@ from .tasks import Task
 
 # The paper's settings, without its ramp of rho, which the training loop adds.
 PAPER = {"scope": "global", "eps": 1e-8}
+AUTHORS = ("authors", "authors-downhill")  # the gap between them is what rejecting costs
 # These take a closure, and have no learning rate to tune or schedule.
-CUBIC = ("adacubic", "authors", "authors-downhill")
+CUBIC = ("adacubic", *AUTHORS)
 NAMES = ("sgd", "adamw", "adabound", "apollo", "adacn", "adacn-paper", *CUBIC)
 # Decoupled decay is scaled by AdamW's far smaller lr, so it needs a larger coefficient.
 ADAMW_DECAY_FACTOR = 100
@@ -54,7 +55,7 @@ def build(
     authors_file: Path | None = None,
 ) -> Optimizer:
     name, options = parse(recipe)
-    if name.startswith("authors"):
+    if name in AUTHORS:
         if authors_file is None:
             raise ValueError("the authors' optimizer needs --authors, the path of AdaCubic.py")
         return authors.build(authors_file, params, **options)
