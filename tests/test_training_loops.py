@@ -245,6 +245,11 @@ def test_stepping_in_the_backward_pass_refuses_what_needs_every_gradient(fast):
     scaler.scale(param.sum()).backward()
     assert optimizer.state[param]["step"] == 1
 
+    late = torch.amp.GradScaler(fast.device)  # only step() can notice one that comes later
+    late.scale(param.sum()).backward()
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        late.step(optimizer)
+
 
 def test_everything_is_freed_without_the_garbage_collector(target, either):
     build(either, target, target.params([(1,)]))  # torch's first optimizer imports much
