@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f) setup.py
-CXX_FILES := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
+CXX_FILES := $(shell find csrc tests/support/emulator -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 # The checkout's own build is for this machine's GPUs. Without one, any architecture will do.
 ARCHS = $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9]+\.[0-9]+$$' | tr -d .),90)
 
-.PHONY: demo test test-slow lint bench gpu clean
+.PHONY: demo test test-integration test-slow lint bench gpu clean
 
 demo: .venv/.built .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/.built .venv/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not integration'
+
+test-integration: .venv/.built .venv/.test
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'integration and not slow'
 
 test-slow: .venv/.built .venv/.test
 	$(BIN)/pytest -m slow

@@ -1,0 +1,1 @@
+"""AdaCN above its kernels."""

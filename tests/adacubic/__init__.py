@@ -1,0 +1,1 @@
+"""AdaCubic above its fast."""

@@ -1,0 +1,99 @@
+"""Each trainer gives the plain loop's weights."""
+
+import os
+
+import pytest
+import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+
+from adacn_cuda import AdaCN, AdaCubic
+from tests.support.helpers import assert_same, relative_error
+from tests.support.trainers import OPTIONS, Net, fit, loader, plain, train
+
+pytestmark = pytest.mark.integration
+matrix = pytest.mark.parametrize(
+    ("cls", "accumulate", "mixed"),
+    [(cls, *rest) for cls in OPTIONS for rest in [(1, False), (2, False), (2, True)]],
+)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    environment = dict(os.environ)
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@matrix
+def test_lightning(cls, accumulate, mixed):
+    precision = "bf16-mixed" if mixed else "32-true"
+    trainer, module = fit(cls, accumulate_grad_batches=accumulate, precision=precision)
+    weights, losses = plain(cls, accumulate, mixed)
+    assert relative_error(module.parameters(), weights) < 1e-6
+    assert trainer.global_step == len(losses)
+    mean = pytest.approx(sum(losses) / len(losses))
+    assert trainer.callback_metrics["loss_epoch"].item() == mean
+    assert module.mean.compute().item() == mean
+    if accumulate == 1:
+        assert [(o["index"], o["loss"].item()) for o in module.seen] == list(enumerate(losses))
+    assert "backward" not in vars(module) and "training_step" not in vars(trainer.strategy)
+
+
+@pytest.mark.parametrize("cls", OPTIONS)
+def test_lightning_resumes(cls, tmp_path):
+    fit(cls)[0].save_checkpoint(tmp_path / "saved.ckpt")
+    _, module = fit(cls, 2, tmp_path / "saved.ckpt")
+    assert_same(list(module.parameters()), plain(cls, epochs=2)[0])
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_stock_lightning_names_the_adapter(accumulate):
+    with pytest.raises(RuntimeError, match=r"adapters\.lightning"):
+        fit(AdaCubic, adapter=False, accumulate_grad_batches=accumulate)
+    with pytest.raises(ValueError, match="gradient_clip_val"):
+        fit(AdaCubic, gradient_clip_val=1.0)
+
+
+@matrix
+@pytest.mark.filterwarnings("error:.*lr_scheduler", "error:.*optimizer.step")
+def test_hugging_face(cls, accumulate, mixed, tmp_path):
+    trainer = train(cls, tmp_path, gradient_accumulation_steps=accumulate, bf16=mixed)
+    weights, losses = plain(cls, accumulate, mixed)
+    assert relative_error(trainer.model.parameters(), weights) < 1e-6
+    logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert logged == pytest.approx(losses, abs=1e-4)
+
+
+@pytest.mark.parametrize("cls", OPTIONS)
+def test_hugging_face_resumes(cls, tmp_path):
+    straight = train(cls, tmp_path).model
+    resumed = train(cls, tmp_path, checkpoint=str(tmp_path / "checkpoint-3")).model
+    assert_same(list(resumed.parameters()), list(straight.parameters()))
+
+
+def test_stock_trainer_names_the_adapter(tmp_path):
+    with pytest.raises(TypeError, match=r"adapters\.transformers"):
+        train(AdaCubic, tmp_path, kind=transformers.Trainer)
+
+
+@pytest.mark.parametrize(("accumulate", "mixed"), [(1, False), (2, True)])
+def test_accelerate(accumulate, mixed, tmp_path):
+    accelerator = Accelerator(
+        cpu=True, gradient_accumulation_steps=accumulate, mixed_precision="bf16" if mixed else "no"
+    )
+    model = Net()
+    model, optimizer = accelerator.prepare(model, AdaCN(model.parameters(), **OPTIONS[AdaCN]))
+    for i, batch in enumerate(loader()):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**batch)["loss"])
+            optimizer.step()
+            optimizer.zero_grad()
+        if i == 3:
+            accelerator.save_state(tmp_path)
+            optimizer.state.clear()
+            accelerator.load_state(tmp_path)
+    assert relative_error(model.parameters(), plain(AdaCN, accumulate, mixed)[0]) < 1e-6

@@ -1,0 +1,1 @@
+"""Loading and choosing a backend."""

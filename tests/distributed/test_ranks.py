@@ -1,0 +1,51 @@
+"""Real processes on gloo over loopback. The cases are in support/ranks.py."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import torchrun
+
+pytestmark = pytest.mark.integration
+
+RANKS = Path(__file__).parents[1] / "support" / "ranks.py"
+CASES = [
+    "ddp_adacn",
+    "ddp_adacubic",
+    "ddp_adacubic_with_norm_dropout_and_unused_parameters",
+    "adacubic_finds_ddp_that_is_not_called_as_a_module",
+    "adacubic_outside_ddp_uses_no_collectives",
+    "one_rank_has_nan",
+    "fsdp",
+    "shards_round_and_skip_as_one_process_does",
+    "hybrid_sharding",
+    "tensor_parallel",
+    "zero_redundancy",
+    "refusals",
+]
+
+
+def run(world, folder, *cases):
+    done = torchrun(world, RANKS, folder, *cases)
+    assert done.returncode == 0, done.stdout + done.stderr[-6000:]
+    assert done.stdout.count(" passed on rank ") == world * len(cases)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_several_ranks_equal_one_process(world, tmp_path):
+    run(world, tmp_path, *CASES)
+
+
+def test_hybrid_sharding_on_a_two_by_two_mesh(tmp_path):
+    run(4, tmp_path, "hybrid_sharding")
+
+
+def test_a_killed_job_resumes_on_any_world_size(tmp_path):
+    killed = torchrun(2, RANKS, tmp_path, "save_and_get_killed")
+    assert "SIGKILL" in killed.stderr, killed.stderr[-6000:]
+    for world in (2, 3):
+        run(world, tmp_path, "resume")
+
+
+def test_trainers_on_two_ranks(tmp_path):
+    run(2, tmp_path, "trainers")

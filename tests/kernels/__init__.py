@@ -1,0 +1,1 @@
+"""What the kernels compute, on every backend."""

@@ -1,0 +1,62 @@
+"""What can be known about the CUDA kernels without a GPU."""
+
+import re
+import shutil
+import subprocess
+from functools import partial
+
+import pytest
+import torch
+
+from adacn_cuda import backends
+from tests.support import emulator
+from tests.support.helpers import Target
+from tests.support.parity import check_against_algorithm1
+
+CSRC = emulator.ROOT / "csrc"
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """ptxas's report and the PTX for sm_90, by kernel."""
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    folder = tmp_path_factory.mktemp("nvcc")
+    command = ["nvcc", "-std=c++17", "-O3", "-arch=sm_90", "-cubin", "--keep", "-Xptxas=-v"]
+    command += ["--Werror=all-warnings", CSRC / "cuda" / "launch.cu"]
+    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    entries = (folder / "launch.ptx").read_text().split(".entry ")[1:]
+    return report, {entry.partition("(")[0]: entry for entry in entries}
+
+
+def test_no_kernel_spills_registers(compiled):
+    report, kernels = compiled
+    spills = re.findall(r"for (\w+)\n.* (\d+) bytes spill stores", report)
+    assert kernels.keys() <= dict(spills).keys() and len(kernels) > 40
+    assert [name for name, size in spills if size != "0"] == []
+
+
+def test_the_main_paths_move_16_bytes_at_a_time_and_use_no_atomics(compiled):
+    def wide(pattern, op):
+        (code,) = (code for name, code in compiled[1].items() if pattern in name)
+        return len(re.findall(rf"{op}\.global[\w.]*\.(?:v4\.[bfu]32|v2\.[bfu]64)", code))
+
+    assert wide("UpdateIffE", "ld") >= 4 * 5 and wide("UpdateIffE", "st") >= 4 * 4
+    assert wide("UpdateINS_10BFloat16OfItEES", "ld") >= 2 * 5
+    assert wide("DotIffE", "ld") >= 4 * 3 and wide("MeasureIfE", "ld") >= 4 * 2
+    assert wide("TrialIfE", "st") >= 4 * 3
+    assert not any(re.search(r"\b(atom|red)\.", code) for code in compiled[1].values())
+
+
+@pytest.mark.parametrize("barrier", ["every warp has written", "every warp has read"])
+def test_the_emulator_catches_a_removed_barrier(barrier, tmp_path, monkeypatch):
+    block = shutil.copytree(CSRC, tmp_path / "csrc") / "cuda" / "block.cuh"
+    source, removed = re.subn(rf"__syncthreads\(\); +// {barrier}", "//", block.read_text())
+    assert removed == 1
+    block.write_text(source)
+    check = partial(check_against_algorithm1, scope="row", dtype=torch.float32, steps=4)
+    shapes = [(4, 1000), (4, 2000)]
+    check(Target("emulated", "cpu"), shapes=shapes)
+    monkeypatch.setitem(backends.LOADERS, "broken", partial(emulator.load, csrc=tmp_path / "csrc"))
+    with pytest.raises(AssertionError):
+        check(Target("broken", "cpu"), shapes=shapes)

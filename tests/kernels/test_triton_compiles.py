@@ -1,0 +1,96 @@
+"""The Triton kernels compile for real GPUs, which needs no GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.integration
+DTYPES = {
+    "float32": (torch.float32, None),
+    "bfloat16 state": (torch.float32, torch.bfloat16),
+    "bfloat16": (torch.bfloat16, torch.bfloat16),
+    "float16": (torch.float16, None),
+    "float64": (torch.float64, None),
+}
+
+
+def sources(dtype, state_dtype, shapes):
+    """Each kernel, specialized as a launch on these parameters would specialize it."""
+    from adacn_cuda.triton_kernels.launch import arguments, kernel_of
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import mangle_type
+
+    from adacn_cuda import AdaCN, AdaCubic
+
+    params = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    scope = "global" if dtype == torch.float64 else "row"
+    optimizers = [AdaCN(params, scope=scope, state_dtype=state_dtype, backend="reference")]
+    if dtype.itemsize > 2 and not state_dtype:
+        optimizers.append(AdaCubic(params, backend="reference"))
+    for (bucket,) in (optimizer._buckets for optimizer in optimizers):
+        known = arguments(bucket) | {"table": bucket.table.sent}
+        for name in bucket.blocks:
+            kernel, signature, constants, attributes = kernel_of(name), {}, {}, {}
+            for i, param in enumerate(kernel.params):
+                value = known[param.name]
+                signature[param.name] = "constexpr" if param.is_constexpr else mangle_type(value)
+                if param.is_constexpr:
+                    constants[param.name] = value
+                elif isinstance(value, torch.Tensor):
+                    attributes[i,] = [["tt.divisibility", 16]]
+                else:
+                    assert param.do_not_specialize, f"{name} would recompile for {param.name}"
+            yield name, ASTSource(kernel, signature, constants, attributes)
+
+
+def compile_all(platform, dtypes):
+    import triton
+    from adacn_cuda.triton_kernels.launch import options_of
+    from triton.backends.compiler import GPUTarget
+
+    target = GPUTarget("cuda", 90, 32) if platform == "cuda" else GPUTarget("hip", "gfx942", 64)
+    report = {}
+    other = dict(sources(*DTYPES[dtypes], [(7,)]))
+    for name, source in sources(*DTYPES[dtypes], [(64, 64), (3, 20000)] * 8):
+        assert source.hash() == other[name].hash(), f"{name} depends on the model's shapes"
+        asm = triton.compile(source, target, options_of(name)).asm
+        code = asm["ptx" if platform == "cuda" else "amdgcn"]
+        report[name] = [
+            len(re.findall(rf"{op}\.global[\w.:]*\.(?:v4\.[bf]32|v2\.[bf]64)", code))
+            for op in ("ld", "st")
+        ]
+    return report
+
+
+def in_a_process_without_the_interpreter(*args):
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, __file__, *args], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("dtypes", DTYPES)
+def test_sm_90_with_16_byte_accesses(dtypes):
+    report = in_a_process_without_the_interpreter("cuda", dtypes)
+    assert all(report["adacn_update"]) and report["adacn_dot"][0]
+    if dtypes == "float32":
+        assert report["adacn_update"] == [4 + 5, 4]  # x, g, m, V; all five; all but g
+        assert report["adacn_norm"][0]
+        for name in ("accumulate", "gather", "survey", "trial", "settle"):
+            assert all(report[f"adacubic_{name}"]), name
+        assert report["adacubic_probe"][1] and report["adacubic_measure"][0]
+
+
+def test_an_amd_target():
+    assert len(in_a_process_without_the_interpreter("hip", "float32")) == 18
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_all(*sys.argv[1:])))

@@ -1,0 +1,1 @@
+"""What tests share: helpers, oracles, the emulator and the work of each rank."""
