@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +12,18 @@ import torch
 from .interface import Backend, Launch, Unavailable
 
 
+def _why(otherwise: str) -> str:
+    """What setup.py had to leave out, and the remedy."""
+    note = Path(__file__).parents[1] / "_build_note.txt"
+    return note.read_text(encoding="utf-8") if note.exists() else otherwise
+
+
 @functools.cache
 def _load() -> tuple[Any, str]:
     try:
         return importlib.import_module("adacn_cuda._C"), ""
     except ModuleNotFoundError:
-        return None, "the compiled extension is not installed (`pip install .` builds it)"
+        return None, _why("the compiled extension is not installed (`pip install .` builds it)")
     except ImportError as error:
         return None, f"the compiled extension does not load ({error}); reinstall the package"
 
@@ -64,7 +71,7 @@ def load_cuda(device: torch.device) -> Backend:
         raise Unavailable("this is a ROCm build of torch")
     module, index = _require(), device.index or 0
     if not hasattr(module, "launch_cuda"):
-        raise Unavailable("the extension was built without nvcc")
+        raise Unavailable(_why("the extension was built without nvcc"))
     with torch.cuda.device(index if torch.cuda.is_available() else -1):
         obstacle = module.cuda_obstacle(index)
     if obstacle:
