@@ -3,9 +3,8 @@
 from ._locate import defer_to_installed_copy
 
 if not defer_to_installed_copy():
-    from .adacn import AdaCN
+    from .adacn import AdaCN, RhoScheduler
     from .adacubic import AdaCubic, LastStep
-    from .scheduler import RhoScheduler
 
 __all__ = ["AdaCN", "AdaCubic", "LastStep", "RhoScheduler"]
 __version__ = "0.1.0"

@@ -8,16 +8,16 @@ import torch
 from torch import Size, Tensor
 from torch.optim.optimizer import ParamsT
 
-from . import options
+from ..flat import options
 from .attempt import Attempt, Plan
-from .base import FlatOptimizer
-from .buckets import AdaCubicBucket
+from ..flat.optimizer import FlatOptimizer
+from ..flat.buckets import AdaCubicBucket
 from .graphs import GraphedCall, GraphedStep
-from .options import Group, common, flag, number, number_or_tensor
-from .records import AdaCubicGroup, AdaCubicSettings, Control, Value
+from ..flat.options import Group, common, flag, number, number_or_tensor
+from ..records import AdaCubicGroup, AdaCubicSettings, Control, Value
 from .region import Region
-from .slots import Slot
-from .table import capturing
+from ..flat.slots import Slot
+from ..flat.table import capturing
 
 RULES = {
     "eta1": options.FRACTION,

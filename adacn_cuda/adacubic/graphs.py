@@ -8,40 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from .attempt import Attempt, Phases, Plan
+from .recorder import Recorder, recorder_for
 from .region import Region
 
 if TYPE_CHECKING:
-    from .adacubic import AdaCubic
-
-
-class Recorder:
-    """Warms up and captures on one side stream, into one memory pool."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def warm_up(self, work: Callable[[], None]) -> None:
-        current = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(current)
-        try:
-            with torch.cuda.stream(self._stream):
-                work()
-        finally:
-            current.wait_stream(self._stream)
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as a DataLoader's, may go on calling CUDA.
-        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-        with torch.cuda.device(self._device), capture:
-            work()
-        return graph.replay
-
-
-def recorder_for(device: torch.device) -> Recorder | None:
-    return Recorder(device) if device.type == "cuda" else None
+    from .optimizer import AdaCubic
 
 
 @dataclass
@@ -122,7 +93,7 @@ class GraphedStep:
             plan.settings._replace(probes=0),
             plan.average_conv_kernel,
             [id(value) if isinstance(value, Tensor) else value for value in plan.groups],
-            [param.requires_grad for param in region.probes],
+            [param.requires_grad for param in region.probe_of],
             [module.training for module in self._modules],
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         )

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
-from . import records
-from .backends import Backend
+from .. import records
+from ..backends import Backend
 from .sharding import placed_like
 from .slots import Slot
 from .table import Table

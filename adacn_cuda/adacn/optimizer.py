@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Size, Tensor
 from torch.optim.optimizer import ParamsT
 
-from . import backends
-from .base import FlatOptimizer
-from .buckets import AdaCNBucket, segments
+from .. import backends
+from ..flat.optimizer import FlatOptimizer
+from ..flat.buckets import AdaCNBucket, segments
 from .in_backward import NO_SCALER, InBackward
-from .options import DECAY_RATE, NON_NEGATIVE, POSITIVE, Group, common, flag, number_or_tensor
-from .records import ADACN_SCALARS, AdaCNGroup, AdaCNSettings, Value
-from .sharding import cuts_rows
-from .slots import Slot
-from .table import GRADIENTS
+from ..flat.options import DECAY_RATE, NON_NEGATIVE, POSITIVE, Group, common, flag, number_or_tensor
+from ..records import ADACN_SCALARS, AdaCNGroup, AdaCNSettings, Value
+from ..flat.sharding import cuts_rows
+from ..flat.slots import Slot
+from ..flat.table import GRADIENTS
 
 _grad = attrgetter("grad")
 SCOPES = ("row", "tensor", "global")

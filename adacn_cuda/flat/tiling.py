@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .records import THREADS, TILE, Entry
+from ..records import THREADS, TILE, Entry
 from .sharding import first_index
 from .slots import Slot
 

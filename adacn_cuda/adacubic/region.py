@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import backends
-from .buckets import AdaCubicBucket
-from .records import POINTS, Control
-from .slots import Slot
+from .. import backends
+from ..flat.buckets import AdaCubicBucket
+from ..records import POINTS, Control
+from ..flat.slots import Slot
 
 
 class Region:
@@ -36,7 +36,7 @@ class Region:
             bucket.join(choice, self.buffer, partials, first)
             first += bucket.tiling.tiles
         self.lead.peers = [weakref.proxy(bucket) for bucket in self.buckets]
-        self.probes: dict[Tensor, Tensor] = {
+        self.probe_of: dict[Tensor, Tensor] = {
             slot.param: bucket.view(bucket.args.gradient, i)
             for bucket in self.buckets
             for i, slot in enumerate(bucket.slots)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.amp import GradScaler
 
-from .buckets import AdaCNBucket
+from ..flat.buckets import AdaCNBucket
 
 if TYPE_CHECKING:
-    from .adacn import AdaCN
+    from .optimizer import AdaCN
 
 NO_SCALER = "step_in_backward() cannot unscale gradients; delete the GradScaler, or use bfloat16"
 

@@ -10,9 +10,10 @@ import torch
 from torch import Size, Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from . import backends, checkpoint, options
+from .. import backends
+from . import checkpoint, options
 from .buckets import Bucket
-from .monitor import SkipMonitor
+from ..monitor import SkipMonitor
 from .options import Group
 from .sharding import local, local_like
 from .slots import Slot, check_no_overlap, describe

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backends import native
-from .records import Value
+from ..backends import native
+from ..records import Value
 from .sharding import local, local_like
 from .slots import Slot, check_tensor
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import options
+from ..flat import options
 
 
 class RhoScheduler:

@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .closure import USAGE, Closure, RandomState
 from .derivatives import ByParameter, Derivatives, add_into
-from .records import AdaCubicSettings, Value
+from ..records import AdaCubicSettings, Value
 from .region import Region
-from .table import GRADIENTS, PRODUCTS
+from ..flat.table import GRADIENTS, PRODUCTS
 
 
 class Plan(NamedTuple):
@@ -115,13 +115,13 @@ class Attempt:
         self.loss_dtype = loss.dtype
 
     def _add_part(self, index: int, gradients: ByParameter) -> Tensor:
-        loss = self.closure.first(self.closure.parts[index], self._region.probes)
+        loss = self.closure.first(self.closure.parts[index], self._region.probe_of)
         region = self._locate()
         if index and region is not self._region:
             raise RuntimeError("a closure changed the parameters in the middle of a step")
         self._region = region
         self._join_ranks(region)
-        params = [param for param in region.probes if param.requires_grad]
+        params = [param for param in region.probe_of if param.requires_grad]
         derivatives = Derivatives(loss, params, self._second_order)
         self._settings = self._settings._replace(
             share=1 if self.ranks is None else 1 / self.ranks.size(),
@@ -131,7 +131,7 @@ class Attempt:
         add_into(gradients, derivatives.gradients)
         self._point(GRADIENTS, gradients)
         region.share()
-        probes, count = [region.probes[param] for param in params], int(self._settings.probes)
+        probes, count = [region.probe_of[param] for param in params], int(self._settings.probes)
         for probe in range(count):
             self._settings = self._settings._replace(probe=probe, adds=index + probe > 0)
             self._send()
@@ -153,7 +153,7 @@ class Attempt:
         """autograd.grad never reaches DDP's reducer, so the averaging falls to us."""
         for module in self.closure.modules:
             if isinstance(module, DistributedDataParallel) and any(
-                param in region.probes for param in module.parameters()
+                param in region.probe_of for param in module.parameters()
             ):
                 self.ranks = module.process_group
                 if region.seeded_from is not self.ranks:

@@ -1,0 +1,1 @@
+"""What both optimizers share: parameters and their state, as the flat buffers that kernels walk."""
