@@ -181,7 +181,7 @@ class Build(build_ext):
         }
         # The baseline is linked first, so its copy of any inline library function is kept.
         for isa, flags in INSTRUCTION_SETS.items():
-            compiler = [*cxx, *CPU_FLAGS, *flags.split(), f"-Dcubic={isa}"]
+            compiler = [*cxx, *CPU_FLAGS, *flags.split(), f"-Dfused={isa}"]
             objects[isa] = ("csrc/cpu/kernels.cpp", compiler)
         if nvcc:
             compiler = [nvcc, *CUDA_FLAGS, *architecture_flags(nvcc)]

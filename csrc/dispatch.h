@@ -8,7 +8,7 @@
 #include "adacubic/trial.h"
 #include "launch.h"
 
-namespace cubic {
+namespace fused {
 
 using api::Launch;
 
@@ -68,4 +68,4 @@ void dispatch(const Launch& launch, Run run) {
                               std::string(launch.weights));
 }
 
-}  // namespace cubic
+}  // namespace fused

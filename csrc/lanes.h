@@ -25,7 +25,7 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
-namespace cubic {
+namespace fused {
 
 template <class V, class = void>
 struct Lanes {
@@ -150,4 +150,4 @@ KERNEL_FN V rough_quotient(V a, V b) {
   return a / b;
 }
 
-}  // namespace cubic
+}  // namespace fused

@@ -19,12 +19,12 @@ static Launch describe(string_view pass, string_view weights, string_view state,
 }
 
 PYBIND11_MODULE(_C, module) {
-  [[maybe_unused]] const DLPackExchangeAPI* torch = cubic::exchange_api();
+  [[maybe_unused]] const DLPackExchangeAPI* torch = fused::exchange_api();
 
-  py::class_<cubic::Reader>(module, "Reader", py::module_local())
+  py::class_<fused::Reader>(module, "Reader", py::module_local())
       .def(py::init<const py::list&>())
-      .def("unchanged", &cubic::Reader::unchanged)
-      .def("read", &cubic::Reader::read);
+      .def("unchanged", &fused::Reader::unchanged)
+      .def("read", &fused::Reader::read);
 
   module.def("instruction_sets", &api::instruction_sets);
   module.def("launch_cpu",

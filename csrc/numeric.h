@@ -3,7 +3,7 @@
 
 #include "lanes.h"
 
-namespace cubic {
+namespace fused {
 
 // In memory, Bits is uint16_t. In a CPU's registers it is a vector of uint32_t.
 template <class Bits>
@@ -132,4 +132,4 @@ struct Tally {
 };
 using NoTally = Tally<float, 0>;
 
-}  // namespace cubic
+}  // namespace fused

@@ -12,7 +12,7 @@
 #include <ATen/dlpack.h>
 #endif
 
-namespace cubic {
+namespace fused {
 
 namespace py = pybind11;
 
@@ -115,4 +115,4 @@ class Reader {
   std::vector<Known> known_;
 };
 
-}  // namespace cubic
+}  // namespace fused

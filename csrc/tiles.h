@@ -4,7 +4,7 @@
 
 #include "numeric.h"
 
-namespace cubic {
+namespace fused {
 
 constexpr int kThreads = 256;    // per CUDA block; also the items per block of a per-tensor pass
 constexpr int kTile = 4096;      // elements that one block holds in registers
@@ -129,4 +129,4 @@ KERNEL_FN Result combine_records(Block& block, const double* records, int64_t co
   return block.reduce(result);
 }
 
-}  // namespace cubic
+}  // namespace fused

@@ -11,14 +11,14 @@ from torch import Size, Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import backends
-from ..flat.optimizer import FlatOptimizer
 from ..flat.buckets import AdaCNBucket, segments
-from .in_backward import NO_SCALER, InBackward
+from ..flat.optimizer import FlatOptimizer
 from ..flat.options import DECAY_RATE, NON_NEGATIVE, POSITIVE, Group, common, flag, number_or_tensor
-from ..records import ADACN_SCALARS, AdaCNGroup, AdaCNSettings, Value
 from ..flat.sharding import cuts_rows
 from ..flat.slots import Slot
 from ..flat.table import GRADIENTS
+from ..records import ADACN_SCALARS, AdaCNGroup, AdaCNSettings, Value
+from .in_backward import NO_SCALER, InBackward
 
 _grad = attrgetter("grad")
 SCOPES = ("row", "tensor", "global")

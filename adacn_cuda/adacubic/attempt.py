@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..flat.table import GRADIENTS, PRODUCTS
+from ..records import AdaCubicSettings, Value
 from .closure import USAGE, Closure, RandomState
 from .derivatives import ByParameter, Derivatives, add_into
-from ..records import AdaCubicSettings, Value
 from .region import Region
-from ..flat.table import GRADIENTS, PRODUCTS
 
 
 class Plan(NamedTuple):

@@ -9,15 +9,15 @@ from torch import Size, Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..flat import options
-from .attempt import Attempt, Plan
-from ..flat.optimizer import FlatOptimizer
 from ..flat.buckets import AdaCubicBucket
-from .graphs import GraphedCall, GraphedStep
+from ..flat.optimizer import FlatOptimizer
 from ..flat.options import Group, common, flag, number, number_or_tensor
-from ..records import AdaCubicGroup, AdaCubicSettings, Control, Value
-from .region import Region
 from ..flat.slots import Slot
 from ..flat.table import capturing
+from ..records import AdaCubicGroup, AdaCubicSettings, Control, Value
+from .attempt import Attempt, Plan
+from .graphs import GraphedCall, GraphedStep
+from .region import Region
 
 RULES = {
     "eta1": options.FRACTION,

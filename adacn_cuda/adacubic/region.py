@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import backends
 from ..flat.buckets import AdaCubicBucket
-from ..records import POINTS, Control
 from ..flat.slots import Slot
+from ..records import POINTS, Control
 
 
 class Region:

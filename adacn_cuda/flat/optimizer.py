@@ -11,9 +11,9 @@ from torch import Size, Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import backends
+from ..monitor import SkipMonitor
 from . import checkpoint, options
 from .buckets import Bucket
-from ..monitor import SkipMonitor
 from .options import Group
 from .sharding import local, local_like
 from .slots import Slot, check_no_overlap, describe

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adacn_cuda import AdaCN, AdaCubic
-from adacn_cuda.table import GRADIENTS, PRODUCTS
+from adacn_cuda.flat.table import GRADIENTS, PRODUCTS
 
 from .steps import Contestant, check
 from .timing import Bench, Job, Row

@@ -4,7 +4,7 @@
 #include "../tiles.h"
 #include "math.h"
 
-namespace cubic::adacn {
+namespace fused::adacn {
 
 constexpr int kRecord = 4;  // doubles per tile in `partials`, and per range in `sums`
 
@@ -104,4 +104,4 @@ struct Work : Tile {
   }
 };
 
-}  // namespace cubic::adacn
+}  // namespace fused::adacn

@@ -3,7 +3,7 @@
 
 #include "../numeric.h"
 
-namespace cubic::adacn {
+namespace fused::adacn {
 
 constexpr double kCurvatureLimit = 1e18;  // so that D^2 fits in float32
 
@@ -93,4 +93,4 @@ KERNEL_FN void remember(V& last_scale, V& last_slope, Mask skipped, Scalar<V> sc
   last_slope = finite_or_zero(slope);
 }
 
-}  // namespace cubic::adacn
+}  // namespace fused::adacn

@@ -5,7 +5,7 @@
 
 #include "args.h"
 
-namespace cubic::adacn {
+namespace fused::adacn {
 
 // Per tile: the sum of squares of the finite gradients, in double so that it cannot overflow.
 template <class W>
@@ -146,4 +146,4 @@ struct Commit {
   }
 };
 
-}  // namespace cubic::adacn
+}  // namespace fused::adacn

@@ -3,7 +3,7 @@
 
 #include "../tiles.h"
 
-namespace cubic::adacubic {
+namespace fused::adacubic {
 
 constexpr int kPoints = 8;  // shifts tried in one pass; also the doubles per tile in `partials`
 
@@ -73,4 +73,4 @@ struct Work : Tile {
         sample(static_cast<A*>(args.sample) + entry.offset) {}
 };
 
-}  // namespace cubic::adacubic
+}  // namespace fused::adacubic

@@ -3,7 +3,7 @@
 
 #include "args.h"
 
-namespace cubic::adacubic {
+namespace fused::adacubic {
 
 // A Rademacher vector, keyed by seed, step, probe, parameter and logical index.
 template <class A>
@@ -85,4 +85,4 @@ struct Average {
   }
 };
 
-}  // namespace cubic::adacubic
+}  // namespace fused::adacubic

@@ -7,7 +7,7 @@
 
 #include "args.h"
 
-namespace cubic::adacubic {
+namespace fused::adacubic {
 
 template <class A>
 struct Scaled {
@@ -211,4 +211,4 @@ struct Narrow {
   }
 };
 
-}  // namespace cubic::adacubic
+}  // namespace fused::adacubic

@@ -3,7 +3,7 @@
 
 #include "solve.h"
 
-namespace cubic::adacubic {
+namespace fused::adacubic {
 
 // The solution of the subproblem, element by element.
 template <class A>
@@ -123,4 +123,4 @@ struct Settle {
   }
 };
 
-}  // namespace cubic::adacubic
+}  // namespace fused::adacubic

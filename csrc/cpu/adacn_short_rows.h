@@ -7,7 +7,7 @@
 #include "../adacn/args.h"
 #include "block.h"
 
-namespace cubic::cpu {
+namespace fused::cpu {
 
 constexpr int kShortRow = 16;
 constexpr int kBatch = 256;  // elements of neighbouring rows that are taken together
@@ -101,4 +101,4 @@ adacn::Outcome<A> update_short_rows(Block& block, const adacn::Work<W, S>& work,
   return outcome;
 }
 
-}  // namespace cubic::cpu
+}  // namespace fused::cpu

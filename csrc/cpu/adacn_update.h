@@ -3,7 +3,7 @@
 
 #include "adacn_short_rows.h"
 
-namespace cubic::cpu {
+namespace fused::cpu {
 
 // Shorter rows do not stay long enough in the update for the hardware's prefetchers to fall idle.
 constexpr int kPrefetchFrom = 2048;
@@ -78,4 +78,4 @@ adacn::Outcome<A> update_tile(Block& block, const adacn::Work<W, S>& work) {
   return total;
 }
 
-}  // namespace cubic::cpu
+}  // namespace fused::cpu

@@ -4,7 +4,7 @@
 #include "../tiles.h"
 #include "vectors.h"
 
-namespace cubic::cpu {
+namespace fused::cpu {
 
 // One vector of an operand of Block::map.
 template <int kCount, class T>
@@ -74,4 +74,4 @@ struct Block {
   }
 };
 
-}  // namespace cubic::cpu
+}  // namespace fused::cpu

@@ -1,9 +1,9 @@
 // Runs a pass with OpenMP over its blocks. The build compiles this file once per instruction set,
-// each time with `cubic` defined as another name, so that the linker cannot mix the copies.
+// each time with `fused` defined as another name, so that the linker cannot mix the copies.
 #include "../dispatch.h"
 #include "adacn_update.h"
 
-namespace cubic::cpu {
+namespace fused::cpu {
 namespace {
 
 constexpr int64_t kShortestRun = 8;  // fewer blocks are not worth waking a thread for
@@ -30,4 +30,4 @@ void launch(const api::Launch& launch, int threads) {
   });
 }
 
-}  // namespace cubic::cpu
+}  // namespace fused::cpu

@@ -3,7 +3,7 @@
 
 #include "../numeric.h"
 
-namespace cubic::cpu {
+namespace fused::cpu {
 
 #if defined(__AVX512F__)
 constexpr int kVectorBytes = 64;
@@ -74,4 +74,4 @@ inline Scalar<V> fold(V value, Combine combine) {
   }
 }
 
-}  // namespace cubic::cpu
+}  // namespace fused::cpu

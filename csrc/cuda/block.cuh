@@ -3,7 +3,7 @@
 
 #include "fragment.cuh"
 
-namespace cubic::cuda {
+namespace fused::cuda {
 
 constexpr int kWarp = 32;
 
@@ -78,4 +78,4 @@ struct Block {
   }
 };
 
-}  // namespace cubic::cuda
+}  // namespace fused::cuda

@@ -3,7 +3,7 @@
 
 #include "../tiles.h"
 
-namespace cubic::cuda {
+namespace fused::cuda {
 
 // Which elements of a slice a thread holds, when the widest operand has kBytes per element.
 // Packs are dealt out to the lanes in turn. Addresses play no part, so they cannot change a sum.
@@ -74,4 +74,4 @@ struct Fragment {
   }
 };
 
-}  // namespace cubic::cuda
+}  // namespace fused::cuda

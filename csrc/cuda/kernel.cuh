@@ -4,7 +4,7 @@
 #include "../dispatch.h"
 #include "adacn_update.cuh"
 
-namespace cubic::cuda {
+namespace fused::cuda {
 
 // Two blocks per multiprocessor leave each thread 128 registers, and let one block compute while
 // the other waits for memory.
@@ -14,4 +14,4 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
   Pass::run(block, args);
 }
 
-}  // namespace cubic::cuda
+}  // namespace fused::cuda

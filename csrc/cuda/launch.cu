@@ -7,8 +7,8 @@
 namespace api {
 namespace {
 
-using namespace cubic;
-using cubic::cuda::kernel;
+using namespace fused;
+using fused::cuda::kernel;
 
 void check(cudaError_t error) {
   if (error == cudaSuccess) return;

@@ -14,7 +14,7 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from adacn_cuda import derivatives
+from adacn_cuda.adacubic import derivatives
 from tests.support.helpers import assert_same, resident_bytes, snapshot
 from tests.support.models import cnn, data
 

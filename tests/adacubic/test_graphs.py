@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from adacn_cuda import graphs
+from adacn_cuda.adacubic import graphs
 from tests.support.helpers import Target, snapshot
 from tests.support.models import cnn, data
 

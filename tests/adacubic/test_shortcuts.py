@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from adacn_cuda import shortcuts
-from adacn_cuda.derivatives import Derivatives
+from adacn_cuda.adacubic import shortcuts
+from adacn_cuda.adacubic.derivatives import Derivatives
 from tests.support.helpers import noise, relative_error
 
 

@@ -27,7 +27,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from adacn_cuda import AdaCN, AdaCubic
-from adacn_cuda.table import Table
+from adacn_cuda.flat.table import Table
 from tests.support.helpers import SCOPES, assert_same, relative_error
 
 FOLDER = Path(sys.argv[1])

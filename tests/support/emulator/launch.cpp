@@ -9,8 +9,8 @@ extern "C" [[gnu::visibility("default")]] const char* launch(const char* pass, c
                                                              const int64_t* table) {
   static std::string message;
   try {
-    cubic::dispatch({pass, weights, state, blocks, args, table}, [&](auto pass, auto args) {
-      fibers::launch(blocks, cubic::kThreads, [&] { cubic::cuda::kernel<decltype(pass)>(args); });
+    fused::dispatch({pass, weights, state, blocks, args, table}, [&](auto pass, auto args) {
+      fibers::launch(blocks, fused::kThreads, [&] { fused::cuda::kernel<decltype(pass)>(args); });
     });
     return nullptr;
   } catch (const std::exception& error) {
