@@ -7,7 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.optimize import brentq
+
+from tests.support.adacubic_oracle import exact_mu
 
 
 def solve(target, g, h, xi, dtype=torch.float64, **options):
@@ -24,20 +25,6 @@ def solve(target, g, h, xi, dtype=torch.float64, **options):
 
     optimizer.step(closure)
     return seen[1], optimizer.last_step
-
-
-def exact_mu(g, d, least, radius):
-    """lam + min H, by Brent's method."""
-    g, d = g[g != 0], d[g != 0]
-
-    def excess(mu):
-        with np.errstate(divide="ignore", over="ignore"):
-            return np.linalg.norm(g / (d + mu)) / radius - 1
-
-    if excess(max(least, 0.0)) <= 0:
-        return max(least, 0.0)
-    high = math.log(2 * np.linalg.norm(g) / radius)
-    return math.exp(brentq(lambda t: min(excess(math.exp(t)), 1e9), high - 200, high, xtol=1e-13))
 
 
 @st.composite
