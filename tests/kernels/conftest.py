@@ -6,7 +6,7 @@ import pytest
 
 from adacn_cuda import backends
 from adacn_cuda.backends import native
-from tests.support import emulator
+from tests.support import emulator, interpreter
 from tests.support.helpers import FAST, GPU, REFERENCE, Target, cases
 
 backends.LOADERS["emulated"] = emulator.load
@@ -15,25 +15,8 @@ for index, name in enumerate(OLDER_CPUS):
     backends.LOADERS[name] = partial(native.load_cpu, instruction_set=index)
 SLOWER = [*OLDER_CPUS, "emulated", *([] if GPU else ["triton"])]
 KERNELS = [*FAST, *(Target(name, "cpu") for name in SLOWER)]
-
-
-def _speed_up_the_interpreter():
-    """It patches triton.language again for every helper call, which is most of its time."""
-    from triton.runtime import interpreter
-
-    ordinary, seen = interpreter.InterpretedFunction.__call__, set()
-
-    def call(self, *args, **kwargs):
-        if self in seen:
-            return self.rewrite()(*args, **kwargs)
-        seen.add(self)
-        return ordinary(self, *args, **kwargs)
-
-    interpreter.InterpretedFunction.__call__ = call
-
-
 if not GPU:
-    _speed_up_the_interpreter()
+    interpreter.speed_up()
 
 
 @pytest.fixture(params=cases(*KERNELS, REFERENCE))

@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.helpers import (
+    GPU,
     REFERENCE,
     SCOPES,
+    Target,
     assert_near,
     descend,
     noise,
@@ -24,7 +26,15 @@ WIDTHS = [1, 3, 8, 27, 64, 100, 256, 300, 768, 2048, 4096, 4099, 9000, 16384, 16
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize("scope", SCOPES)
 def test_hundreds_of_noisy_steps(target, scope, dtype):
-    check_against_algorithm1(target, scope, dtype, SMALL, 200)
+    check_against_algorithm1(target, scope, dtype, SMALL, 24 if target.interpreted else 200)
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(GPU, reason="with a GPU, Triton is not interpreted")
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("scope", SCOPES)
+def test_all_of_those_steps_in_the_interpreter(scope, dtype):
+    check_against_algorithm1(Target("triton", "cpu"), scope, dtype, SMALL, 200)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)

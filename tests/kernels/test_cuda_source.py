@@ -13,6 +13,7 @@ from tests.support import emulator
 from tests.support.helpers import Target
 from tests.support.parity import check_against_algorithm1
 
+pytestmark = pytest.mark.integration
 CSRC = emulator.ROOT / "csrc"
 
 
