@@ -28,5 +28,9 @@ dcp.load({"model": weights, "optimizer": state}, checkpoint_id=sys.argv[1])  # o
 set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
 
 report("AdaCN", model)
-dist.barrier()
+
+# The mesh keeps gloo's threads alive, and one that frees a tensor while Python exits aborts the
+# process. A barrier holds on to the collectives before it, so keep it until the end.
+barrier = dist.barrier(async_op=True)
+barrier.wait()
 dist.destroy_process_group()
