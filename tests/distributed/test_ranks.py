@@ -1,5 +1,6 @@
-"""Real processes on gloo over loopback. The cases are in support/ranks.py."""
+"""Real processes over loopback. The cases are in support/ranks.py."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ CASES = [
     "adacubic_outside_ddp_uses_no_collectives",
     "one_rank_has_nan",
     "fsdp",
+    "fsdp_checkpoints_are_current",
+    "fsdp_with_cpu_offload",
     "shards_round_and_skip_as_one_process_does",
     "hybrid_sharding",
     "tensor_parallel",
@@ -25,15 +28,30 @@ CASES = [
 ]
 
 
-def run(world, folder, *cases):
-    done = torchrun(world, RANKS, folder, *cases)
+def run(world, folder, *cases, backend="gloo"):
+    done = torchrun(world, RANKS, folder, *cases, gpu=backend == "nccl")
     assert done.returncode == 0, done.stdout + done.stderr[-6000:]
-    assert done.stdout.count(" passed on rank ") == world * len(cases)
+    assert len(re.findall(rf" passed on rank \d of {backend}", done.stdout)) == world * len(cases)
 
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_several_ranks_equal_one_process(world, tmp_path):
     run(world, tmp_path, *CASES)
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "cases",
+    [
+        ["ddp_adacn", "ddp_adacubic"],
+        ["fsdp", "fsdp_checkpoints_are_current"],
+        ["fsdp_with_cpu_offload"],
+    ],
+    ids=["ddp", "fsdp", "offload"],
+)
+def test_one_rank(backend, cases, tmp_path):
+    """One GPU is enough to show a collective on a tensor that NCCL cannot take."""
+    run(1, tmp_path, *cases, backend=backend)
 
 
 def test_hybrid_sharding_on_a_two_by_two_mesh(tmp_path):

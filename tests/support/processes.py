@@ -5,13 +5,15 @@ import subprocess
 import sys
 
 
-def torchrun(world, script, *args):
+def torchrun(world, script, *args, gpu=False):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(sys.path),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-        "TRITON_INTERPRET": "1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
     }
+    if not gpu:
+        env |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return subprocess.run(

@@ -20,7 +20,7 @@ from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -28,21 +28,22 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from adacn_cuda import AdaCN, AdaCubic
 from adacn_cuda.flat.table import Table
-from tests.support.helpers import SCOPES, assert_same, relative_error
+from tests.support.helpers import GPU, SCOPES, assert_same, relative_error
 
 FOLDER = Path(sys.argv[1])
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+DEVICE = "cuda" if GPU else "cpu"  # also the name of its native backend
 
 
 def network():
     """Its 7 rows shard unevenly, and its single last row leaves some ranks with nothing."""
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1)).double()
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1)).to(DEVICE, torch.float64)
 
 
 def loss(model, step, joined=False):
     x = torch.randn(12, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(step))
-    x = x if joined else x.chunk(WORLD)[RANK]
+    x = (x if joined else x.chunk(WORLD)[RANK]).to(DEVICE)
     return 5 * (model(x) - x.prod(1, keepdim=True).tanh()).square().mean()
 
 
@@ -58,7 +59,8 @@ def train(model, optimizer, steps=range(5), joined=False):
 
 
 def whole(tensors):
-    return [t.full_tensor().detach() if isinstance(t, DTensor) else t.detach() for t in tensors]
+    tensors = (t.detach().to(DEVICE) for t in tensors)  # NCCL cannot gather offloaded shards
+    return [t.full_tensor() if isinstance(t, DTensor) else t for t in tensors]
 
 
 def alone(cls, steps=range(5), **options):
@@ -72,11 +74,11 @@ def assert_ranks_agree(value):
     assert_same(values, [values[0]] * WORLD)
 
 
-def sharded(*shape):
+def sharded(*shape, **options):
     names = ("replicate", "shard")[-len(shape) :] if shape else None
-    mesh, model = init_device_mesh("cpu", shape or (WORLD,), mesh_dim_names=names), network()
+    mesh, model = init_device_mesh(DEVICE, shape or (WORLD,), mesh_dim_names=names), network()
     for module in (model[0], model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
     return model
 
 
@@ -106,7 +108,7 @@ def ddp_adacn():
 
 def ddp_adacubic():
     options = {"hessian_every": 2, "hessian_beta": 0.5, "hutchinson_iters": 2, "weight_decay": 0.1}
-    for backend, extra in [("cpu", {}), ("cpu", {"static_graph": True}), ("reference", {})]:
+    for backend, extra in [(DEVICE, {}), (DEVICE, {"static_graph": True}), ("reference", {})]:
         model = DDP(network(), **extra)
         optimizer = AdaCubic(model.parameters(), seed=RANK, backend=backend, **options)
         with all_reduces() as calls:
@@ -171,7 +173,7 @@ def one_rank_has_nan():
 
 def fsdp():
     for scope in SCOPES:
-        for backend in ("cpu", "reference"):
+        for backend in (DEVICE, "reference"):
             model, options = sharded(), {"scope": scope, "max_grad_norm": 2.0, "weight_decay": 0.1}
             optimizer = AdaCN(model.parameters(), backend=backend, **options)
             assert relative_error(train(model, optimizer), alone(AdaCN, **options)) < 1e-10
@@ -297,6 +299,40 @@ def resume():
         assert relative_error(weights, alone(type(optimizer), range(6), **options)) < 1e-10
 
 
+def fsdp_checkpoints_are_current(**sharding):
+    """Each one holds the state that one process has by then, and the last one resumes."""
+    for scope in SCOPES:
+        options = {"scope": scope, "max_grad_norm": 2.0, "weight_decay": 0.1}
+        model, single, fresh = sharded(**sharding), network(), sharded(**sharding)
+        optimizer, expected, resumed = (
+            AdaCN(each.parameters(), **options) for each in (model, single, fresh)
+        )
+        for steps in (range(2), range(2, 5)):
+            weights = train(model, optimizer, steps)
+            assert relative_error(weights, train(single, expected, steps, joined=True)) < 1e-10
+            saved = state(model, optimizer)
+            for name, param in single.named_parameters():
+                entry = saved["optim_state_dict"]["state"][name]
+                assert entry["step"] == steps.stop
+                for key in ("exp_avg", "exp_avg_sq", "curvature", "last_scale"):
+                    error = relative_error(whole([entry[key]]), [expected.state[param][key]])
+                    assert error < 1e-10, (scope, name, key)
+
+        folder = FOLDER / "-".join([scope, *sharding])
+        dcp.save(saved, checkpoint_id=folder)
+        loaded = state(fresh, resumed)
+        dcp.load(loaded, checkpoint_id=folder)
+        set_state_dict(fresh, resumed, **loaded)
+        assert_same(train(fresh, resumed, range(5, 8)), train(model, optimizer, range(5, 8)))
+    return optimizer
+
+
+def fsdp_with_cpu_offload():
+    optimizer = fsdp_checkpoints_are_current(offload_policy=CPUOffloadPolicy(pin_memory=GPU))
+    assert optimizer.backend == "cpu"
+    assert all(entry["exp_avg"].to_local().is_cpu for entry in optimizer.state.values())
+
+
 def trainers():
     from tests.support import trainers as t
 
@@ -313,9 +349,15 @@ def trainers():
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    if GPU:
+        torch.cuda.set_device(RANK)
+    dist.init_process_group("nccl" if GPU else "gloo", timeout=timedelta(seconds=120))
     for case in sys.argv[2:]:
         globals()[case]()
-        print(f"{case} passed on rank {RANK}", flush=True)
-    dist.barrier()
-    os._exit(0)  # gloo can crash while the interpreter shuts down
+        print(f"{case} passed on rank {RANK} of {dist.get_backend()}", flush=True)
+    # These must live until the end: see examples/with_fsdp.py. Each group has its own threads.
+    groups = dist.distributed_c10d._world.pg_map
+    barriers = [dist.barrier(group, async_op=True) for group in groups]
+    for barrier in barriers:
+        barrier.wait()
+    dist.destroy_process_group()
