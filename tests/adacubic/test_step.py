@@ -17,7 +17,7 @@ SHAPES = [(), (9,), (4, 3, 2, 2), (3, 1400)]
 
 def test_the_estimate_converges_on_a_network(fast):
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).to(fast.device).double()
-    x = torch.randn(20, 3, dtype=torch.float64, device=fast.device)
+    x = torch.randn(20, 3, dtype=torch.float64).to(fast.device)  # a GPU would draw other numbers
     names, params = zip(*model.named_parameters(), strict=True)
 
     def loss(flat):
