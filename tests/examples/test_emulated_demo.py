@@ -1,0 +1,21 @@
+"""Both optimizers train the demo's model through the CUDA kernels' own source."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.integration
+
+
+def test_the_demo_trains_on_the_emulator():
+    command = [sys.executable, "-m", "tests.support.stand_ins", "examples.demo"]
+    command += ["--device=cpu", "--backend=cuda"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    print(done.stdout)
+    accuracies = dict(re.findall(r"(\w+) +emulated +([\d.]+)%", done.stdout))
+    assert accuracies.keys() == {"AdaCN", "AdaCubic"}
+    assert min(map(float, accuracies.values())) > 95
