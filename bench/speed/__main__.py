@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from . import cubic, kernels, lifecycle, report, steps
 from .shapes import SHAPES
-from .timing import Bench, Row
+from .timing import Bench, Row, add_options
 
 SECTIONS = {
+    "glance": steps.measure_glance,
     "steps": steps.measure,
     "host": steps.measure_host,
     "kernels": kernels.measure,
@@ -22,6 +23,7 @@ SECTIONS = {
     "training": lifecycle.measure_training,
     "scaling": lifecycle.measure_scaling,
 }
+IDENTITY = ("model", "case", "name", "backend", "elements", "width", "aligned")  # of a row
 
 
 def machine(bench: Bench) -> Row:
@@ -38,29 +40,44 @@ def machine(bench: Bench) -> Row:
     }
 
 
+def save(results: report.Results, section: str, row: Row, path: Path) -> None:
+    """Adds the row, in place of an earlier one on the same thing. A kill leaves the file whole."""
+    rows = {tuple(map(each.get, IDENTITY)): each for each in [*results.get(section, []), row]}
+    results[section] = list(rows.values())
+    (draft := path.with_suffix(".partial")).write_text(json.dumps(results, indent=1) + "\n")
+    draft.replace(path)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.speed", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=SECTIONS, help="run these, and keep other sections' results")
+    add("--only", nargs="+", choices=SECTIONS, help="run these, and keep the other results")
     add("--models", nargs="+", choices=[*SHAPES | cubic.MODELS], help="for steps and cubic")
     add("--authors", type=Path, help="AdaCubic.py from github.com/iTsingalis/AdaCubic")
-    add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, default=Path(__file__).parents[1] / "results" / "speed")
-    add("--quick", action="store_true", help="only check that it runs")
+    add("--rows", action="store_true", help="print each row as it comes, and no tables")
+    add_options(parser)
     args = parser.parse_args(argv)
     if args.authors and not args.authors.is_file():
         parser.error(f"{args.authors} is not a file")
 
     torch.manual_seed(0)
-    bench = Bench(torch.device(args.device), args.quick, args.authors, args.models)
+    bench = Bench(torch.device(args.device), args.quick, args.authors, args.models, args.backends)
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / f"{args.device}.json"
     results = json.loads(path.read_text()) if args.only and path.exists() else {}
     results["machine"] = machine(bench)
-    for name in args.only or SECTIONS:
-        results[name] = list(tqdm(SECTIONS[name](bench), desc=name, unit=" results", disable=None))
-        path.write_text(json.dumps(results, indent=1) + "\n")
-    print(report.markdown(results))
+    for name in args.only or [name for name in SECTIONS if name != "glance"]:  # steps has it all
+        if not (args.models or args.backends):
+            results.pop(name, None)
+        for row in tqdm(SECTIONS[name](bench), name, unit=" results", disable=args.rows or None):
+            save(results, name, row, path)
+            if args.rows:
+                print(*(f"{key}={value}" for key, value in row.items()), sep="  ")
+    if args.rows:
+        path.with_suffix(".md").write_text(report.markdown(results) + "\n", encoding="utf-8")
+    else:
+        print(report.markdown(results))
     if results.get("steps"):
         report.plot(results, path.with_suffix(".png"))
 

@@ -70,12 +70,12 @@ def _jobs(
         optimizer = AdaCubic(twin.parameters(), hessian_every=every, backend=backend)
         step = partial(optimizer.step, clock.counting(partial(_loss, twin, x, y)))
         step = partial(optimizer.graphed(partial(_loss, twin)), x, y) if graph else step
-        return Job(lambda: [step() for _ in range(every)], new_batch)
+        return Job(lambda: [step() for _ in range(1 if bench.quick else every)], new_batch)
 
     best = bench.backends[0]
     jobs = {backend: ours(backend) for backend in bench.backends}
     jobs[f"{best}, hessian_every={LAZY}"] = ours(best, LAZY)
-    if bench.gpu:
+    if best != "cpu":
         jobs[f"{best}, graph"] = ours(best, graph=True)
         jobs[f"{best}, hessian_every={LAZY}, graph"] = ours(best, LAZY, graph=True)
     if bench.authors:
@@ -85,11 +85,15 @@ def _jobs(
     return jobs
 
 
-def _check(bench: Bench) -> None:
+def _lenet(bench: Bench) -> nn.Module:
+    return models.lenet(width=1) if bench.quick else models.lenet()
+
+
+def check(bench: Bench) -> None:
     moves = []
     for backend in ("reference", *bench.backends):
         torch.manual_seed(0)
-        model = models.lenet().to(bench.device, torch.float64)
+        model = _lenet(bench).to(bench.device, torch.float64)
         x = torch.randn(8, 1, 28, 28, dtype=torch.float64, device=bench.device)
         optimizer = AdaCubic(model.parameters(), kappa_easy=1e-10, backend=backend)
         optimizer.step(partial(_loss, model, x, torch.arange(8, device=bench.device)))
@@ -98,11 +102,14 @@ def _check(bench: Bench) -> None:
 
 
 def measure(bench: Bench) -> Iterator[Row]:
-    _check(bench)
+    check(bench)
     for name, (make, shape) in MODELS.items():
         if name not in (bench.models or (["LeNet"] if bench.quick else MODELS)):
             continue
-        clock, model = ModelClock(bench), make().to(bench.device)
+        clock, model = (
+            ModelClock(bench),
+            (_lenet(bench) if name == "LeNet" else make()).to(bench.device),
+        )
         jobs = _jobs(bench, model, (4, *shape[1:]) if bench.quick else shape, clock)
         eager = {key: job for key, job in jobs.items() if key in (AUTHORS, *bench.backends)}
         rounds, warm_up = (15, 3) if bench.gpu else (5, 1)

@@ -1,16 +1,19 @@
 """Each pass alone, in GB/s, beside a copy of as many elements."""
 
+import gc
+import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from adacn_cuda import AdaCN, AdaCubic
-from adacn_cuda.flat.table import GRADIENTS, PRODUCTS
 
 from .steps import Contestant, check
-from .timing import Bench, Job, Row
+from .timing import Bench, Job, Row, summary
 
 # Bytes per float32 element that each pass must move.
 ADACN = {"norm": 4, "dot": 12, "update": 36}
@@ -23,6 +26,7 @@ ADACUBIC = {
     "trial": 24,
     "settle": 8,
 }
+ROUNDS = 7
 WIDTHS = (1, 9, 16, 64, 147, 768, 1023, 4096, 11008, 16384, 2**16, 2**20)
 
 
@@ -41,53 +45,55 @@ def _adacn_jobs(x: Tensor, g: Tensor, backend: str) -> dict[str, Job]:
     return {name: Job(partial(bucket.run, f"adacn_{name}")) for name in names}
 
 
-def _adacubic_jobs(x: Tensor, g: Tensor, backend: str) -> dict[str, Job]:
+def _time_adacubic(bench: Bench, x: Tensor, g: Tensor, backend: str) -> dict[str, Row]:
+    """Times the passes inside real steps, since each works on what those before it have left."""
     optimizer = AdaCubic([x], backend=backend)
-    optimizer.step(lambda: (x * (x + g)).sum())
-    region, plan = optimizer._locate(), optimizer._plan()
-    table = region.lead.table
-    for array in (GRADIENTS, PRODUCTS):
-        table.point(array, [g])
-    table.send([*plan.settings._replace(share=1, tiny=region.tiny), *plan.groups])
+    penalty = itertools.cycle([0, 1e30])  # on the trial point, so that settle has a move to undo
+    step = partial(optimizer.step, lambda: (x * (x + g)).sum() + next(penalty))
+    step()
+    (bucket,) = optimizer._buckets
+    run, rounds = type(bucket).run, list[dict[str, float]]()
 
-    def run_up_to(target: str) -> None:
-        """A pass does its full work only on what the ones before it have left."""
-        for name in list(ADACUBIC)[: list(ADACUBIC).index(target)]:
-            if name == "measure":
-                region.solve(0.01)
-            else:
-                region.run(f"adacubic_{name}")
-        if target == "measure":
-            region.decide("adacubic_bracket")
+    def timed(self: Any, *passes: str) -> None:
+        for name in passes:
+            seconds = bench.device_time(Job(partial(run, self, name)))
+            rounds[-1].setdefault(name, seconds)  # later ones are spare, and return at once
 
-    return {
-        name: Job(partial(region.run, f"adacubic_{name}"), partial(run_up_to, name))
-        for name in ADACUBIC
-    }
+    with mock.patch.object(type(bucket), "run", timed):
+        for _ in range(2 if bench.quick else ROUNDS):
+            rounds.append({})
+            step()
+    return {name: summary([each[f"adacubic_{name}"] for each in rounds]) for name in ADACUBIC}
+
+
+def _widths(bench: Bench) -> tuple[int, ...]:
+    return WIDTHS[:2] if bench.quick else WIDTHS
 
 
 def _cases(bench: Bench) -> Iterator[tuple[int, int, bool, bool]]:
     """Elements, row width, whether aligned, and whether AdaCubic runs too."""
-    large = 2**14 if bench.quick else 2**27 if bench.gpu else 2**25
+    large = 2**11 if bench.quick else 2**27 if bench.gpu else 2**25
     for size in (2**10, 2**15, 2**20, large, 2**31 + 2**20):
         if size <= large or (size * 26 < bench.memory and not bench.quick):
             yield size, 1024, True, size <= large
     yield large, 1024, False, True
-    for width in WIDTHS[:2] if bench.quick else WIDTHS:
+    for width in _widths(bench):
         yield large, width, True, False
 
 
 def measure(bench: Bench) -> Iterator[Row]:
     for backend in bench.backends:
         contestant = Contestant(partial(AdaCN, backend=backend))
-        check(bench, backend, contestant, [(3, width) for width in WIDTHS])
+        check(bench, backend, contestant, [(3, width) for width in _widths(bench)])
         for size, width, aligned, cubic in _cases(bench):
             x, g = (_random(bench, size, width, aligned) for _ in range(2))
             jobs = {"copy": Job(partial(torch.empty_like(x).copy_, g))}
             jobs |= _adacn_jobs(x.requires_grad_(), g, backend)
-            jobs |= _adacubic_jobs(x, g, backend) if cubic else {}
-            for name, result in bench.race(jobs, rounds=7, clock=bench.device_time).items():
+            results = bench.race(jobs, ROUNDS, bench.device_time)
+            results |= _time_adacubic(bench, x, g, backend) if cubic else {}
+            for name, result in results.items():
                 moved = x.numel() * ({"copy": 8} | ADACN | ADACUBIC)[name]
                 case = {"backend": backend, "elements": size, "width": width, "aligned": aligned}
                 yield case | {"name": name, "GB/s": round(moved / result["ms"] / 1e6, 1)} | result
             del x, g, jobs
+            gc.collect()

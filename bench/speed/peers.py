@@ -1,11 +1,24 @@
 """The AdaCN paper's Algorithm 1 under torch.compile, at its best."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+LR, BETAS, EPS, RHO, THETA = 0.2, (0.9, 0.999), 1e-6, 5.0, 1.0
+# The options with which AdaCN computes the same, whatever its defaults are.
+ALGORITHM1: dict[str, Any] = {
+    "scope": "global",
+    "lr": LR,
+    "betas": BETAS,
+    "eps": EPS,
+    "rho": RHO,
+    "theta": THETA,
+}
 
-def _algorithm1(x: Tensor, g: Tensor, state: list[Tensor], k: Tensor, eps: float) -> None:
-    lr, beta1, beta2, rho, theta = 0.2, 0.9, 0.999, 5.0, 1.0
+
+def _algorithm1(x: Tensor, g: Tensor, state: list[Tensor], k: Tensor) -> None:
+    lr, (beta1, beta2), eps, rho, theta = LR, BETAS, EPS, RHO, THETA
     s, previous, b, m, v = state
     k += 1
     gap = (s * (g - previous) - s * b * s).sum()
@@ -21,8 +34,10 @@ def _algorithm1(x: Tensor, g: Tensor, state: list[Tensor], k: Tensor, eps: float
 class CompiledAlgorithm1:
     """It gets all weights and gradients as one flat tensor, at no charge for making it so."""
 
-    def __init__(self, params: list[Tensor], eps: float = 1e-6) -> None:
-        (self.x,), self.eps = params, eps
+    FOOTPRINT = 28  # bytes per parameter
+
+    def __init__(self, params: list[Tensor]) -> None:
+        (self.x,) = params
         self.state = [torch.zeros_like(self.x) for _ in range(5)]
         self.k = self.x.new_zeros(())
         torch.compiler.reset()  # or it would give up after a few sizes
@@ -30,4 +45,4 @@ class CompiledAlgorithm1:
 
     @torch.no_grad()
     def step(self) -> None:
-        self.compiled(self.x, self.x.grad, self.state, self.k, self.eps)  # type: ignore[arg-type]
+        self.compiled(self.x, self.x.grad, self.state, self.k)  # type: ignore[arg-type]

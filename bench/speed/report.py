@@ -1,5 +1,7 @@
 """Tables, the targets, and the plot."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,18 @@ def pivot(rows: Sequence[Row], down: Sequence[str], value: str) -> list[Row]:
     return list(lines.values())
 
 
+def _by_name(rows: Sequence[Row], down: Sequence[str], value: str) -> list[Row]:
+    """A pivot in which what has not been measured is NaN, as is then any target that needs it."""
+    measured = [row for row in rows if value in row]
+    return [defaultdict(lambda: math.nan, line) for line in pivot(measured, down, value)]
+
+
+def _on_gpu(results: Results) -> bool:
+    """Whether the rows are of the GPU's backends, as they are in a rehearsal too."""
+    rows = (row for section in ("steps", "host", "cubic") for row in results.get(section, []))
+    return any(row["name"].startswith(("cuda", "triton")) for row in rows)
+
+
 def _target(what: str, model: str, value: float, goal: float, at_most: bool = False) -> Row:
     met = value <= goal if at_most else value >= goal
     bound = f"{'at most' if at_most else 'at least'} {goal}"
@@ -34,13 +48,13 @@ def _target(what: str, model: str, value: float, goal: float, at_most: bool = Fa
 
 def _adacn_targets(rows: Sequence[Row], gpu: bool) -> Iterator[Row]:
     ours = "cuda" if gpu else "cpu"
-    for ms in pivot(rows, ["model", "parameters"], "ms"):
+    for ms in _by_name(rows, ["model", "parameters"], "ms"):
         model, size = ms["model"], ms["parameters"]
         row, narrow = ms[f"{ours} row"], ms[f"{ours} row, bfloat16 state"]
         copy = {r["name"]: r["copy_ms"] for r in rows if r["model"] == model}
         if gpu and size >= 1e8:
             for scope, moved in {"row": 36, "tensor": 48, "global": 48}.items():
-                share = moved / ms[f"cuda {scope}"] / (8 / copy[f"cuda {scope}"])
+                share = moved / ms[f"cuda {scope}"] / (8 / copy.get(f"cuda {scope}", math.nan))
                 yield _target(f"share of copy bandwidth, {scope}", model, share, 0.9)
             yield _target("Triton's time over CUDA's", model, ms["triton row"] / row, 1.15, True)
         if gpu:
@@ -62,7 +76,7 @@ def _adacn_targets(rows: Sequence[Row], gpu: bool) -> Iterator[Row]:
 
 def _adacubic_targets(rows: Sequence[Row], gpu: bool) -> Iterator[Row]:
     ours = "cuda" if gpu else "cpu"
-    for ms, own in zip(*(pivot(rows, ["model"], key) for key in ("ms", "own_ms")), strict=True):
+    for ms, own in zip(*(_by_name(rows, ["model"], key) for key in ("ms", "own_ms")), strict=True):
         if AUTHORS not in ms:
             continue
         model, theirs = ms["model"], ms[AUTHORS]
@@ -70,23 +84,26 @@ def _adacubic_targets(rows: Sequence[Row], gpu: bool) -> Iterator[Row]:
             yield _target("AdaCubic's own work, speed-up", model, own[AUTHORS] / own[ours], 20)
         if model == "ResNet-20" and gpu:
             yield _target("AdaCubic as a graph, speed-up", model, theirs / ms["cuda, graph"], 2)
-        lazy = min(value for key, value in ms.items() if "hessian_every" in key)
+        lazy = min((ms[key] for key in ms if "hessian_every" in key), default=math.nan)
         yield _target(f"hessian_every={LAZY}, speed-up", model, theirs / lazy, 2.5)
 
 
 def targets(results: Results) -> list[Row]:
-    gpu = results["machine"]["device"] == "cuda"
+    gpu = _on_gpu(results)
     found = [*_adacn_targets(results.get("steps", []), gpu)]
     for row in results.get("host", []):
-        if row["name"] == ("cuda row" if gpu else "cpu row, without its launches"):
-            found.append(_target("host time, µs", "300 tensors", row["ms"] * 1e3, 120, True))
-    return [*found, *_adacubic_targets(results.get("cubic", []), gpu)]
+        if row["name"] in ("cuda row", "cpu row"):
+            what = "host time, µs" if gpu else "host time with the kernels, µs"
+            found.append(_target(what, "300 tensors", row["ms"] * 1e3, 120, True))
+    found += _adacubic_targets(results.get("cubic", []), gpu)
+    return [row for row in found if not math.isnan(row["measured"])]
 
 
 def markdown(results: Results) -> str:
     kernels, steps = results.get("kernels", []), results.get("steps", [])
     by_model = [row | {"optimizer": row["name"], "name": row["model"]} for row in steps]
     tables = {
+        "At a glance": results.get("glance"),
         "Passes, GB/s": pivot(kernels, ["backend", "elements", "width", "aligned"], "GB/s"),
         "optimizer.step(), ms": pivot(by_model, ["optimizer"], "ms"),
         "Host time, 300 tensors": results.get("host"),
@@ -101,14 +118,14 @@ def markdown(results: Results) -> str:
 def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    ours = "cuda" if results["machine"]["device"] == "cuda" else "cpu"
+    ours = "cuda" if _on_gpu(results) else "cpu"
     series = {
         f"{ours} row, bfloat16 state": ("AdaCN, bfloat16 state", "#7fb2e5"),
         f"{ours} row": ("AdaCN", "#1f5fa8"),
         COMPILED: ("torch.compile of Algorithm 1", "#e08a2e"),
         APOLLO: ("Apollo", "#8c8c8c"),
     }
-    lines = pivot(results["steps"], ["model"], "ms")
+    lines = _by_name(results["steps"], ["model"], "ms")
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     for i, (name, (label, colour)) in enumerate(series.items()):

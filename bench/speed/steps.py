@@ -13,11 +13,12 @@ from torch import Tensor
 
 from adacn_cuda import AdaCN
 
-from .peers import CompiledAlgorithm1
+from .peers import ALGORITHM1, CompiledAlgorithm1
 from .shapes import SHAPES, Shapes
 from .timing import Bench, Job, Row
 
 ADAMW, COMPILED, APOLLO, COPY = "fused AdamW", "compiled Algorithm 1", "Apollo", "copy"
+GLANCE = ("ResNet-50", "GPT-2")
 VARIANTS: dict[str, dict[str, Any]] = {
     "row": {},
     "row, bfloat16 state": {"state_dtype": torch.bfloat16},
@@ -43,10 +44,11 @@ def _ours(backend: str, dtype: torch.dtype = torch.float32, **options: Any) -> C
     return Contestant(partial(AdaCN, backend=backend, **options), footprint, dtype)
 
 
-def _contestants(bench: Bench) -> dict[str, Contestant]:
+def contestants(bench: Bench) -> dict[str, Contestant]:
     """Those that the targets compare come first, so that they share a heat if memory allows."""
     adamw = partial(torch.optim.AdamW, fused=True)
-    found = {ADAMW: Contestant(adamw, 16), COMPILED: Contestant(CompiledAlgorithm1, 28, flat=True)}
+    compiled = Contestant(CompiledAlgorithm1, CompiledAlgorithm1.FOOTPRINT, flat=True)
+    found = {ADAMW: Contestant(adamw, 16), COMPILED: compiled}
     for variant, options in VARIANTS.items():
         found |= {f"{backend} {variant}": _ours(backend, **options) for backend in bench.backends}
     if find_spec("pytorch_optimizer"):  # an offline machine may lack it
@@ -58,10 +60,10 @@ def _contestants(bench: Bench) -> dict[str, Contestant]:
     return found
 
 
-def _heats(contestants: dict[str, Contestant], room: float) -> list[dict[str, Contestant]]:
+def _heats(field: dict[str, Contestant], room: float) -> list[dict[str, Contestant]]:
     """Groups that each fit in `room` bytes per parameter."""
     heats: list[dict[str, Contestant]] = []
-    for name, contestant in contestants.items():
+    for name, contestant in field.items():
         used = sum(c.footprint for c in heats[-1].values()) if heats else math.inf
         if contestant.footprint > room:
             continue
@@ -109,22 +111,37 @@ class Run:
         return torch.cat([p.detach().flatten() for p in self.params]) - start
 
 
-def _pool(bench: Bench, shapes: Shapes) -> Tensor:
+def pool_for(bench: Bench, shapes: Shapes) -> Tensor:
     return torch.randn(sum(map(math.prod, shapes)) + 64, device=bench.device) * 0.02
+
+
+def _sample(shapes: Shapes, rows: int) -> Shapes:
+    """The first rows of each distinct shape."""
+    return [(min(s[0], rows), *s[1:]) if len(s) > 1 else s for s in dict.fromkeys(shapes)]
+
+
+def shapes_of(bench: Bench, model: str) -> Shapes:
+    return _sample(SHAPES[model](), 2)[:2] if bench.quick else SHAPES[model]()
+
+
+def room(bench: Bench, shapes: Shapes) -> float:
+    """Bytes per parameter beside the pool, the copy and fresh gradients, or 0 if too few."""
+    left = bench.memory / sum(map(math.prod, shapes)) - 12
+    return left if left >= CompiledAlgorithm1.FOOTPRINT else 0
 
 
 def check(bench: Bench, name: str, contestant: Contestant, shapes: Shapes) -> None:
     """Compares with the reference, on the first rows of each distinct shape."""
     options = getattr(contestant.make, "keywords", {})
     if name == COMPILED:
-        options, shapes = {"scope": "global"}, [(10_000,)]
+        options, shapes = ALGORITHM1, [(10_000,)]
     elif "backend" not in options:
         return
-    sample = [(min(s[0], 24), *s[1:]) if len(s) > 1 else s for s in dict.fromkeys(shapes)]
+    sample = _sample(shapes, 24)
     oracle = Contestant(
         partial(AdaCN, **options | {"backend": "reference"}), dtype=contestant.dtype
     )
-    pool = _pool(bench, sample)
+    pool = pool_for(bench, sample)
     ours, expected = (
         Run(c._replace(graph=False), sample, pool).update() for c in (contestant, oracle)
     )
@@ -134,42 +151,53 @@ def check(bench: Bench, name: str, contestant: Contestant, shapes: Shapes) -> No
         raise AssertionError(f"{name} is {error:.1e} away from the reference")
 
 
+def _race(bench: Bench, model: str, field: dict[str, Contestant]) -> Iterator[Row]:
+    shapes = shapes_of(bench, model)
+    size = sum(map(math.prod, shapes))
+    if not room(bench, shapes):
+        return
+    for name, contestant in field.items():
+        if name != COMPILED:
+            check(bench, name, contestant, shapes)
+    pool = pool_for(bench, shapes)
+    copy = Job(partial(torch.empty_like(pool).copy_, pool))
+    for heat in _heats(field, room(bench, shapes)):
+        runs = {name: Run(contestant, shapes, pool) for name, contestant in heat.items()}
+        jobs = {COPY: copy} | {name: run.job for name, run in runs.items()}
+        results = bench.race(jobs, rounds=9 if size > 1e7 and not bench.gpu else 31)
+        for name in runs:
+            yield {"model": model, "parameters": size, "tensors": len(shapes), "name": name} | (
+                results[name] | {"copy_ms": results[COPY]["ms"]}
+            )
+        del runs, jobs
+        gc.collect()  # a run and its job refer to each other
+
+
 def measure(bench: Bench) -> Iterator[Row]:
-    contestants = _contestants(bench)
-    check(bench, COMPILED, contestants[COMPILED], [])
+    field = contestants(bench)
+    check(bench, COMPILED, field[COMPILED], [])
     for model in filter(SHAPES.get, bench.models or (["ResNet-20"] if bench.quick else SHAPES)):
-        shapes = SHAPES[model]()
-        size = sum(map(math.prod, shapes))
-        room = bench.memory / size - 12  # beside the pool, the copy and fresh gradients
-        if room < contestants[COMPILED].footprint:
-            continue
-        for name in contestants.keys() - {COMPILED}:
-            check(bench, name, contestants[name], shapes)
-        pool = _pool(bench, shapes)
-        copy = Job(partial(torch.empty_like(pool).copy_, pool))
-        for heat in _heats(contestants, room):
-            runs = {name: Run(contestant, shapes, pool) for name, contestant in heat.items()}
-            jobs = {COPY: copy} | {name: run.job for name, run in runs.items()}
-            results = bench.race(jobs, rounds=9 if size > 1e7 and not bench.gpu else 31)
-            for name in runs:
-                yield {"model": model, "parameters": size, "tensors": len(shapes), "name": name} | (
-                    results[name] | {"copy_ms": results[COPY]["ms"]}
-                )
-            del runs, jobs
-            gc.collect()  # a run and its job refer to each other
-        del pool, copy
+        yield from _race(bench, model, field)
+
+
+def _defaults(bench: Bench) -> dict[str, Contestant]:
+    """Fused AdamW, then AdaCN with its default options on each backend."""
+    field = contestants(bench)
+    return {name: field[name] for name in (ADAMW, *(f"{b} row" for b in bench.backends))}
+
+
+def measure_glance(bench: Bench) -> Iterator[Row]:
+    """The headline figures, with no peer to compile."""
+    for model in GLANCE:
+        rows = list(_race(bench, model, _defaults(bench)))
+        for row in rows[1:]:
+            yield row | {"adamw_ms": rows[0]["ms"], "ratio": round(row["ms"] / rows[0]["ms"], 2)}
 
 
 def measure_host(bench: Bench) -> Iterator[Row]:
     """On the CPU this includes the kernels, which run inside the call."""
-    shapes, contestants = SHAPES["300 tiny tensors"](), _contestants(bench)
-    names = [ADAMW, *(f"{backend} row" for backend in bench.backends)]
-    runs = {name: Run(contestants[name], shapes, _pool(bench, shapes)) for name in names}
-    jobs = {name: run.job for name, run in runs.items()}
-    for name in names[1:]:
-        run = Run(contestants[name], shapes, _pool(bench, shapes))
-        (bucket,) = run.optimizer._buckets
-        bucket._launch = lambda *_: None
-        jobs[f"{name}, without its launches"] = run.job
+    shapes = shapes_of(bench, "300 tiny tensors")
+    pool = pool_for(bench, shapes)
+    jobs = {name: Run(each, shapes, pool).job for name, each in _defaults(bench).items()}
     for name, result in bench.race(jobs, rounds=300, clock=bench.host).items():
         yield {"name": name} | result

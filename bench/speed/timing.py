@@ -1,9 +1,10 @@
 """Interleaved wall-clock timing, from a cold cache."""
 
+import argparse
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,10 +26,11 @@ class Bench:
     quick: bool = False  # tiny sizes and few rounds, to check that everything runs
     authors: Path | None = None
     models: list[str] | None = None
+    backends: Sequence[str] = ()  # the best first; by default all that the device has
 
     def __post_init__(self) -> None:
         self.gpu = self.device.type == "cuda"
-        self.backends = ["cuda", "triton"] if self.gpu else ["cpu"]
+        self.backends = self.backends or (["cuda", "triton"] if self.gpu else ["cpu"])
         self._evictor = torch.zeros(2**20 if self.quick else 2**25, device=self.device)
         free = torch.cuda.mem_get_info()[0] if self.gpu else psutil.virtual_memory().available
         self.memory = 0.7 * free
@@ -79,10 +81,18 @@ class Bench:
     ) -> dict[str, Row]:
         """Each job's median, and its interquartile range as a share of that."""
         times: dict[str, list[float]] = {name: [] for name in jobs}
-        for _ in range(warm_up + (2 if self.quick else rounds)):
+        warm_up, rounds = (0, 2) if self.quick else (warm_up, rounds)
+        for _ in range(warm_up + rounds):
             for name, job in random.sample(list(jobs.items()), len(jobs)):
                 times[name].append((clock or self.wall)(job))
         return {name: summary(values[warm_up:]) for name, values in times.items()}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--backends", nargs="+", choices=["cuda", "triton", "cpu"], default=())
+    add("--quick", action="store_true", help="only check that it runs")
 
 
 def summary(seconds: list[float]) -> Row:
