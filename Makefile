@@ -30,7 +30,7 @@ bench: .venv/.built .venv/.bench
 
 # Needs no network: it uses the torch that $(PYTHON) has, and the nvcc on PATH.
 gpu:
-	ADACN_ARCHS="$(ARCHS)" PYTHON=$(PYTHON) bench/gpu.sh $(ARGS)
+	PYTHON=$(PYTHON) bench/gpu.sh $(ARGS)
 
 clean:
 	rm -rf .venv build *.egg-info adacn_cuda/_C.*

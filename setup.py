@@ -135,6 +135,8 @@ class Build(build_ext):
         (ext,) = self.extensions
         Path(self.get_ext_fullpath(ext.name)).unlink(missing_ok=True)
         if missing := self.missing_tool():
+            if self.strict and not self.editable_mode:
+                raise CompileError(missing)
             self.note = f"the extension was not built: {missing}, then reinstall"
             return
         if not (nvcc := find_nvcc()):

@@ -115,6 +115,7 @@ def test_msvc_is_never_run(project):
 def test_without_a_compiler_it_trains_and_says_what_is_missing(project):
     built, note = install(project, CXX="no-such-compiler")
     assert not built and "there is no no-such-compiler" in note
+    assert in_place(project, CXX="no-such-compiler").returncode != 0
     program = """if True:
         import sys
         sys.meta_path[:] = [f for f in sys.meta_path if "editable" not in repr(f).lower()]
