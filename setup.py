@@ -79,7 +79,7 @@ def find_ninja() -> str | None:
 def find_nvcc() -> str | None:
     if choice := os.environ.get("ADACN_NVCC"):
         return None if choice == "none" else choice
-    from_pip = (shutil.which(root / "cu13" / "bin" / "nvcc") for root in package_dirs("nvidia"))
+    from_pip = (shutil.which(f"{root}/cu13/bin/nvcc") for root in package_dirs("nvidia"))
     return next(filter(None, from_pip), None) or shutil.which("nvcc")
 
 

@@ -101,6 +101,13 @@ def test_a_bad_nvcc_leaves_the_cpu_kernels(project, script, said):
     assert done.returncode != 0 and said in done.stderr
 
 
+def test_pips_nvcc_comes_first(project):
+    (folder := project / "tools/nvidia/cu13/bin").mkdir(parents=True)
+    tool(folder / "nvcc", NVCC_THAT_FAILS_LATE)
+    built, note = install(project, ADACN_NVCC="", PYTHONPATH=str(project / "tools"))
+    assert built and "unsupported GNU version" in note
+
+
 def test_a_failed_link_leaves_the_fallback(project):
     built, note = install(project, LDFLAGS="-lno_such_library")
     assert not built and "did not build" in note
