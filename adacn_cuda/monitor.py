@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .flat.table import capturing
+from .devices import capturing
 
 GPU_INTERVAL = 8  # steps between looks; a look costs two launches
 

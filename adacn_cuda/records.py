@@ -1,6 +1,11 @@
-"""The records that kernels read. Each field is 8 bytes; csrc/ declares them in the same order."""
+"""What Python and the kernels must agree on. Each field of a record is 8 bytes.
 
-from typing import NamedTuple
+Triton derives its offsets from these, and the extension is checked against them when it loads.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,13 +14,31 @@ Value = float | Tensor  # a tensor on a GPU is read there, without a wait
 THREADS = 256
 TILE = 4096
 LONG_ROW = 16384
-ADACN_RECORD = 4
+ADACN_TALLY_SIZE = 4
 POINTS = 8
+WEIGHTS, GRADIENTS, PRODUCTS = range(3)  # the arrays of addresses in a table
+
+ADACN_PASSES = tuple(
+    f"adacn_{name}" for name in ("norm", "prepare", "dot", "reduce", "total", "update", "commit")
+)
+ADACUBIC_PASSES = tuple(
+    f"adacubic_{name}"
+    for name in (
+        *("probe", "accumulate", "gather", "average", "survey"),
+        *("bracket", "measure", "narrow", "trial", "verdict", "settle"),
+    )
+)
 
 
 class Entry(NamedTuple):
     """One tensor. csrc/tiles.h explains the fields."""
 
+    channels: int
+    channels_magic: int
+    channels_shift: int
+    positions: int
+    positions_magic: int
+    positions_shift: int
     offset: int
     rows: int
     width: int
@@ -29,12 +52,14 @@ class Entry(NamedTuple):
     first_index: int
     position: int
     window: int
-    channels: int
-    channels_magic: int
-    channels_shift: int
-    positions: int
-    positions_magic: int
-    positions_shift: int
+
+
+class Range(NamedTuple):
+    """Tiles whose tallies are summed."""
+
+    first_tile: int
+    tiles: int
+    tensor: int
 
 
 class AdaCNSettings(NamedTuple):
@@ -55,8 +80,27 @@ class AdaCNGroup(NamedTuple):
     maximize: float
 
 
-ADACN_SCALARS = ("step", "last_norm_sq", "skipped")
-ADACN_STEP_SIZE = 11
+class AdaCNTotals(NamedTuple):
+    dot: float
+    fourth: float
+    slope: float
+    last_norm_sq: float
+
+
+class AdaCNStep(NamedTuple):
+    """A tensor's constants for one step. They are as wide as its arithmetic."""
+
+    grad_factor: float
+    decay: float
+    shrink: float
+    beta1: float
+    rest1: float
+    beta2: float
+    rest2: float
+    eps: float
+    half_rho: float
+    theta: float
+    scale: float
 
 
 class AdaCNArgs(NamedTuple):
@@ -71,13 +115,15 @@ class AdaCNArgs(NamedTuple):
     partials: Tensor
     sums: Tensor
     totals: Tensor
-    scalars: Tensor
-    steps: Tensor
-    last_scale: Tensor
-    last_slope: Tensor
+    constants: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
     curvature: Tensor
+    last_scale: Tensor
+    last_slope: Tensor
+    step: Tensor
+    last_norm_sq: Tensor
+    skipped: Tensor
 
 
 class AdaCubicSettings(NamedTuple):
@@ -147,3 +193,33 @@ class AdaCubicArgs(NamedTuple):
     hessian: Tensor
     gradient: Tensor
     sample: Tensor
+
+
+def _declarations() -> dict[str, Any]:
+    """Each constant's value, and each record's fields and words."""
+    declared: dict[str, Any] = {
+        "PASSES": ADACN_PASSES + ADACUBIC_PASSES,
+        "THREADS": THREADS,
+        "TILE": TILE,
+        "LONG_ROW": LONG_ROW,
+        "ADACN_TALLY_SIZE": ADACN_TALLY_SIZE,
+        "POINTS": POINTS,
+    }
+    for name, record in globals().items():
+        if isinstance(record, type) and issubclass(record, tuple):
+            fields = ["table"] * name.endswith("Args") + list(vars(record)["_fields"])
+            declared[name] = fields, len(fields) + POINTS * (record is Control)
+    return declared
+
+
+def disagreements(compiled: Mapping[str, Any]) -> list[str]:
+    """The names that an extension declares otherwise. It gives a record's fields as C++ text."""
+
+    def parsed(name: str) -> Any:
+        match compiled.get(name):
+            case (str(text), float(words)):
+                return re.findall(r"(\w+)\s*[,;]", text), words
+            case other:
+                return other
+
+    return [name for name, ours in _declarations().items() if parsed(name) != ours]

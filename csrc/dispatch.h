@@ -12,6 +12,12 @@ namespace fused {
 
 using api::Launch;
 
+template <class T>
+constexpr std::string_view kDtypeName = std::is_same_v<T, double>     ? "float64"
+                                        : std::is_same_v<T, float>    ? "float32"
+                                        : std::is_same_v<T, BFloat16> ? "bfloat16"
+                                                                      : "float16";
+
 template <class Args>
 Args read_args(const Launch& launch) {
   Args args;
@@ -20,52 +26,67 @@ Args read_args(const Launch& launch) {
   return args;
 }
 
-template <class W, class S, class Run>
-bool dispatch_adacn(const Launch& launch, Run& run) {
+// Calls visit(name, Pass{}) for each pass, with weights W, gradients G and state S.
+template <class W, class G, class S, class Visit>
+void each_adacn_pass(Visit visit) {
   using namespace adacn;
-  const auto match = [&](std::string_view name, auto pass) {
-    return launch.pass == name && (run(pass, read_args<Args>(launch)), true);
-  };
-  return match("adacn_norm", Norm<W>{}) || match("adacn_prepare", Prepare<Wide<W>>{}) ||
-         match("adacn_dot", Dot<W, S>{}) || match("adacn_reduce", Reduce{}) ||
-         match("adacn_total", Total<Wide<W>>{}) || match("adacn_update", Update<W, S>{}) ||
-         match("adacn_commit", Commit<Wide<W>>{});
+  visit("adacn_norm", Norm<G>{});
+  visit("adacn_prepare", Prepare<Wide<W>>{});
+  visit("adacn_dot", Dot<W, G, S>{});
+  visit("adacn_reduce", Reduce{});
+  visit("adacn_total", Total<Wide<W>>{});
+  visit("adacn_update", Update<W, G, S>{});
+  visit("adacn_commit", Commit<Wide<W>>{});
 }
 
-template <class A, class Run>
-bool dispatch_adacubic(const Launch& launch, Run& run) {
+template <class A, class Visit>
+void each_adacubic_pass(Visit visit) {
   using namespace adacubic;
-  const auto match = [&](std::string_view name, auto pass) {
-    return launch.pass == name && (run(pass, read_args<Args>(launch)), true);
-  };
-  return match("adacubic_probe", Probe<A>{}) || match("adacubic_accumulate", Accumulate<A>{}) ||
-         match("adacubic_gather", Gather<A>{}) || match("adacubic_average", Average<A>{}) ||
-         match("adacubic_survey", Survey<A>{}) || match("adacubic_bracket", Bracket{}) ||
-         match("adacubic_measure", Measure<A>{}) || match("adacubic_narrow", Narrow{}) ||
-         match("adacubic_trial", Trial<A>{}) || match("adacubic_verdict", Verdict{}) ||
-         match("adacubic_settle", Settle<A>{});
+  visit("adacubic_probe", Probe<A>{});
+  visit("adacubic_accumulate", Accumulate<A>{});
+  visit("adacubic_gather", Gather<A>{});
+  visit("adacubic_average", Average<A>{});
+  visit("adacubic_survey", Survey<A>{});
+  visit("adacubic_bracket", Bracket{});
+  visit("adacubic_measure", Measure<A>{});
+  visit("adacubic_narrow", Narrow{});
+  visit("adacubic_trial", Trial<A>{});
+  visit("adacubic_verdict", Verdict{});
+  visit("adacubic_settle", Settle<A>{});
 }
 
-template <class W, class Run>
-bool dispatch_state(const Launch& launch, Run& run) {
-  if constexpr (std::is_same_v<Wide<W>, float>) {
-    if (launch.state == "bfloat16") return dispatch_adacn<W, BFloat16>(launch, run);
-  }
-  if constexpr (std::is_same_v<Wide<W>, W>) {
-    if (dispatch_adacubic<W>(launch, run)) return true;
-  }
-  return dispatch_adacn<W, Wide<W>>(launch, run);
+// Calls visit(T{}) for the one of these types that has the name.
+template <class... T, class Visit>
+void with_type(std::string_view name, Visit visit) {
+  (void)((name == kDtypeName<T> && (visit(T{}), true)) || ...);
 }
 
 // Calls run(Pass{}, args).
 template <class Run>
 void dispatch(const Launch& launch, Run run) {
-  if (launch.weights == "float32" && dispatch_state<float>(launch, run)) return;
-  if (launch.weights == "bfloat16" && dispatch_state<BFloat16>(launch, run)) return;
-  if (launch.weights == "float16" && dispatch_state<Half>(launch, run)) return;
-  if (launch.weights == "float64" && dispatch_state<double>(launch, run)) return;
-  throw std::invalid_argument("no pass " + std::string(launch.pass) + " for " +
-                              std::string(launch.weights));
+  bool found = false;
+  const auto with_args = [&](auto args) {
+    return [&](std::string_view name, auto pass) {
+      if (name != launch.pass) return;
+      found = true;
+      run(pass, read_args<decltype(args)>(launch));
+    };
+  };
+  with_type<float, BFloat16, Half, double>(launch.weights, [&](auto weight) {
+    using W = decltype(weight);
+    using A = Wide<W>;
+    using Compact = std::conditional_t<std::is_same_v<A, float>, BFloat16, A>;
+    if constexpr (std::is_same_v<A, W>) each_adacubic_pass<A>(with_args(adacubic::Args{}));
+    with_type<W, A>(launch.gradients, [&](auto gradient) {
+      with_type<A, Compact>(launch.state, [&](auto state) {
+        each_adacn_pass<W, decltype(gradient), decltype(state)>(with_args(adacn::Args{}));
+      });
+    });
+  });
+  if (!found) {
+    throw std::invalid_argument("no pass " + std::string(launch.pass) + " for " +
+                                std::string(launch.weights));
+  }
 }
 
 }  // namespace fused

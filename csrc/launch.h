@@ -9,7 +9,8 @@
 namespace api {
 
 struct Launch {
-  std::string_view pass, weights, state;  // a pass's name, and two dtype names
+  std::string_view pass;
+  std::string_view weights, gradients, state;  // dtype names
   int64_t blocks;
   const void* args;      // in host memory: the pass's Args, except for its table
   const int64_t* table;  // on the device

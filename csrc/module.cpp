@@ -1,25 +1,61 @@
 // The Python module adacn_cuda._C.
 #include <pybind11/stl.h>
 
-#include "launch.h"
+#include "dispatch.h"
 #include "tensors.h"
 
 namespace py = pybind11;
 using api::Launch;
 using std::string_view;
 
-static Launch describe(string_view pass, string_view weights, string_view state, int64_t blocks,
-                       uintptr_t args, uintptr_t table) {
-  return {pass,
-          weights,
-          state,
-          blocks,
-          reinterpret_cast<const void*>(args),
-          reinterpret_cast<const int64_t*>(table)};
+namespace {
+
+using Passes = std::vector<std::pair<string_view, int64_t>>;  // names, with their blocks
+using Dtypes = std::array<string_view, 3>;
+
+// Python handles no signal between the passes of one call.
+template <class Run>
+void each_launch(const Passes& passes, Dtypes dtypes, uintptr_t args, uintptr_t table, Run run) {
+  for (const auto& [pass, blocks] : passes) {
+    run(Launch{pass, dtypes[0], dtypes[1], dtypes[2], blocks, reinterpret_cast<const void*>(args),
+               reinterpret_cast<const int64_t*>(table)});
+  }
 }
+
+// The text of a record's fields, after those of its base, and its size in words.
+template <class Record, class... Base>
+py::tuple declaration() {
+  return py::make_tuple((std::string() + ... + Base::kFields) + Record::kFields,
+                        sizeof(Record) / 8.);
+}
+
+// What adacn_cuda/records.py must agree with.
+py::dict declarations() {
+  using namespace fused;
+  using namespace py::literals;
+  std::vector<string_view> passes;
+  const auto list = [&](string_view name, auto) { passes.push_back(name); };
+  each_adacn_pass<float, float, float>(list);
+  each_adacubic_pass<float>(list);
+  return py::dict(
+      "PASSES"_a = py::tuple(py::cast(passes)), "THREADS"_a = kThreads, "TILE"_a = kTile,
+      "LONG_ROW"_a = kLongRow, "ADACN_TALLY_SIZE"_a = adacn::kTallySize,
+      "POINTS"_a = adacubic::kPoints, "Entry"_a = declaration<Entry, Order>(),
+      "Range"_a = declaration<adacn::Range>(), "AdaCNSettings"_a = declaration<adacn::Settings>(),
+      "AdaCNGroup"_a = declaration<adacn::Group>(), "AdaCNTotals"_a = declaration<adacn::Totals>(),
+      "AdaCNStep"_a = declaration<adacn::Step<double>>(),
+      "AdaCNArgs"_a = declaration<adacn::Args, Tiling>(),
+      "AdaCubicSettings"_a = declaration<adacubic::Settings>(),
+      "AdaCubicGroup"_a = declaration<adacubic::Group>(),
+      "Control"_a = declaration<adacubic::Control>(),
+      "AdaCubicArgs"_a = declaration<adacubic::Args, Tiling>());
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_C, module) {
   [[maybe_unused]] const DLPackExchangeAPI* torch = fused::exchange_api();
+  module.attr("declarations") = declarations();
 
   py::class_<fused::Reader>(module, "Reader", py::module_local())
       .def(py::init<const py::list&>())
@@ -27,19 +63,20 @@ PYBIND11_MODULE(_C, module) {
       .def("read", &fused::Reader::read);
 
   module.def("instruction_sets", &api::instruction_sets);
-  module.def("launch_cpu",
-             [](string_view isa, string_view pass, string_view weights, string_view state,
-                int64_t blocks, uintptr_t args, uintptr_t table, int threads) {
-               const py::gil_scoped_release released;
-               api::launch_cpu(describe(pass, weights, state, blocks, args, table), isa, threads);
-             });
+  module.def("launch_cpu", [](const Passes& passes, Dtypes dtypes, uintptr_t args, uintptr_t table,
+                              string_view isa, int threads) {
+    const py::gil_scoped_release released;
+    each_launch(passes, dtypes, args, table,
+                [&](const Launch& launch) { api::launch_cpu(launch, isa, threads); });
+  });
 
 #ifdef WITH_CUDA
-  module.def("launch_cuda", [torch](string_view pass, string_view weights, string_view state,
-                                    int64_t blocks, uintptr_t args, uintptr_t table, int device) {
+  module.def("launch_cuda", [torch](const Passes& passes, Dtypes dtypes, uintptr_t args,
+                                    uintptr_t table, int device) {
     void* stream;
     if (torch->current_work_stream(kDLCUDA, device, &stream) != 0) throw py::error_already_set();
-    api::launch_cuda(describe(pass, weights, state, blocks, args, table), device, stream);
+    each_launch(passes, dtypes, args, table,
+                [&](const Launch& launch) { api::launch_cuda(launch, device, stream); });
   });
   module.def("cuda_obstacle", &api::cuda_obstacle);
 #endif

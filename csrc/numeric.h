@@ -3,6 +3,11 @@
 
 #include "lanes.h"
 
+// Declares the fields of a record that Python shares, and keeps their text for it to check.
+#define FIELDS(...) \
+  __VA_ARGS__       \
+  static constexpr const char* kFields = #__VA_ARGS__;
+
 namespace fused {
 
 // In memory, Bits is uint16_t. In a CPU's registers it is a vector of uint32_t.
@@ -50,6 +55,8 @@ template <class V>
 KERNEL_FN auto is_finite(V value) {
   return magnitude(value) <= kLargest<V>;
 }
+// The host refuses a hyperparameter outside its range, unless it is a tensor on the device.
+KERNEL_FN bool in_range(double value, double most = 1e18) { return value >= 0 && value <= most; }
 template <class V>
 KERNEL_FN V finite_or_zero(V value) {
   return is_finite(value) ? value : V{};
@@ -80,15 +87,15 @@ KERNEL_FN Like<Bits, float> widen(HalfOf<Bits> value) {
 // Sets `out` to `value`. A 16-bit type rounds away from zero with a probability equal to the part
 // that is cut off; `noise` holds 16 random bits.
 template <class V, class U>
-KERNEL_FN void narrow(V& out, V value, U) {
+KERNEL_FN void round_to(V& out, V value, U) {
   out = value;
 }
 template <class Bits, class V, class U>
-KERNEL_FN void narrow(BFloat16Of<Bits>& out, V value, U noise) {
+KERNEL_FN void round_to(BFloat16Of<Bits>& out, V value, U noise) {
   out.bits = (bit_cast<uint32_t>(value) + noise) >> 16;
 }
 template <class Bits, class V, class U>
-KERNEL_FN void narrow(HalfOf<Bits>& out, V value, U noise) {
+KERNEL_FN void round_to(HalfOf<Bits>& out, V value, U noise) {
   const V size = magnitude(value);
   const U body = size < kHalfMinNormal ? bit_cast<uint32_t>(size + kHalfMinNormal) - kOneBinade
                                        : bit_cast<uint32_t>(size);

@@ -49,14 +49,15 @@ class Reader {
     if (parameters.size() != known_.size()) return false;
     for (size_t i = 0; i < known_.size(); ++i) {
       const std::optional<DLTensor> t = view(PyList_GET_ITEM(parameters.ptr(), i));
-      if (!t || address(*t) != known_[i].address || !matches(*t, known_[i])) return false;
+      if (!t || address(*t) != known_[i].address || !matches(*t, known_[i], known_[i].dtype))
+        return false;
     }
     return true;
   }
 
-  // Writes the address of each tensor that is laid out like its parameter to `out`.
-  // Returns the indices of the others, and of each None.
-  py::list read(const py::list& tensors, uintptr_t out) const {
+  // Writes the address of each tensor that is laid out like its parameter to `out`. It must have
+  // that parameter's dtype, or else float32. Returns the indices of the others, and of each None.
+  py::list read(const py::list& tensors, uintptr_t out, bool float32) const {
     if (tensors.size() != known_.size()) throw py::value_error("one tensor per parameter");
     auto* addresses = reinterpret_cast<uintptr_t*>(out);
     py::list others;
@@ -64,7 +65,8 @@ class Reader {
       PyObject* tensor = PyList_GET_ITEM(tensors.ptr(), i);
       addresses[i] = 0;
       const std::optional<DLTensor> t = is_plain(tensor) ? view(tensor) : std::nullopt;
-      if (t && matches(*t, known_[i])) addresses[i] = address(*t);
+      const DLDataType dtype = float32 ? DLDataType{kDLFloat, 32, 1} : known_[i].dtype;
+      if (t && matches(*t, known_[i], dtype)) addresses[i] = address(*t);
       if (!addresses[i]) others.append(i);
     }
     return others;
@@ -97,10 +99,10 @@ class Reader {
     return t.data ? reinterpret_cast<uintptr_t>(t.data) + t.byte_offset : 0;
   }
 
-  static bool matches(const DLTensor& t, const Known& known) {
+  static bool matches(const DLTensor& t, const Known& known, DLDataType dtype) {
     if (t.device.device_type != known.device.device_type ||
-        t.device.device_id != known.device.device_id || t.dtype.code != known.dtype.code ||
-        t.dtype.bits != known.dtype.bits || size_t(t.ndim) != known.shape.size()) {
+        t.device.device_id != known.device.device_id || t.dtype.code != dtype.code ||
+        t.dtype.bits != dtype.bits || size_t(t.ndim) != known.shape.size()) {
       return false;
     }
     for (int d = 0; d < t.ndim; ++d) {

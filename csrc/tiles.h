@@ -1,5 +1,5 @@
 // How a launch sees many tensors: a table of entries, cut into tiles. One block takes one tile.
-// adacn_cuda/tiling.py builds these records; every field is 8 bytes, in the same order there.
+// Each field of a record is 8 bytes. adacn_cuda/records.py has them too, and checks them at import.
 #pragma once
 
 #include "numeric.h"
@@ -11,48 +11,46 @@ constexpr int kTile = 4096;      // elements that one block holds in registers
 constexpr int kLongRow = 16384;  // the longest row that one block takes whole
 
 // Division of a 31-bit number by a constant, as a multiplication.
-struct Divisor {
-  int64_t value, magic, shift;
-  template <class U>
-  KERNEL_FN U divide(U n) const {
-    return convert<uint32_t>(convert<uint64_t>(n) * uint64_t(uint32_t(magic)) >> uint32_t(shift));
-  }
-};
+template <class U>
+KERNEL_FN U divide(U n, uint32_t magic, uint32_t shift) {
+  return convert<uint32_t>(convert<uint64_t>(n) * uint64_t(magic) >> shift);
+}
 
 // Memory holds [rows, positions, channels] where logical order is [rows, channels, positions].
 // Both are 1 unless the tensor is channels-last.
 struct Order {
-  Divisor channels, positions;
+  FIELDS(int64_t channels, channels_magic, channels_shift;
+         int64_t positions, positions_magic, positions_shift;)
 
   // The logical index of the place `start + i` in memory, modulo 2^32.
   template <class I>
   KERNEL_FN Like<I, uint32_t> logical(int64_t start, I i) const {
-    const uint32_t c = channels.value, p = positions.value;
+    const uint32_t c = channels, p = positions;
     const auto place = uint32_t(start) + convert<uint32_t>(i);
     if (kIsVector<I> && c == 1) return place;
-    const auto pixel = channels.divide(place), row = positions.divide(pixel);
+    const auto pixel = divide(place, channels_magic, channels_shift);
+    const auto row = divide(pixel, positions_magic, positions_shift);
     return (row * c + place - pixel * c) * p + pixel - row * p;
   }
   KERNEL_FN int64_t place(int64_t index) const {
-    const int64_t c = channels.value, p = positions.value, filter = index / p;
+    const int64_t c = channels, p = positions, filter = index / p;
     return (filter / c * p + index % p) * c + filter % c;
   }
 };
 
-struct Entry {
-  int64_t offset;  // into the flat buffers
-  int64_t rows, width;
-  int64_t first_tile;
-  int64_t chunks;       // tiles per row if rows are split, or 0 if a tile takes whole rows
-  int64_t lanes;        // threads per row, so a tile takes kThreads / lanes rows
-  int64_t first_row;    // into the per-row buffers
-  int64_t first_range;  // the range that sums its first split row
-  int64_t group;
-  int64_t ordinal;      // among all the optimizer's parameters
-  int64_t first_index;  // the logical index at which this shard starts
-  int64_t position;     // elements in the parameters before it
-  int64_t window;       // positions in a convolution kernel
-  Order order;
+struct Entry : Order {
+  FIELDS(int64_t offset;  // into the flat buffers
+         int64_t rows, width;
+         int64_t first_tile;
+         int64_t chunks;       // tiles per row if rows are split, or 0 if a tile takes whole rows
+         int64_t lanes;        // threads per row, so a tile takes kThreads / lanes rows
+         int64_t first_row;    // into the per-row buffers
+         int64_t first_range;  // the range that sums its first split row
+         int64_t group;        // among those in the table
+         int64_t ordinal;      // among all the optimizer's parameters
+         int64_t first_index;  // the logical index at which this shard starts
+         int64_t position;     // elements in the parameters before it
+         int64_t window;)  // positions in a convolution kernel
 };
 
 // Consecutive elements of one tensor.
@@ -93,10 +91,10 @@ constexpr int kWidest = ((sizeof(T) == 8) || ...)   ? 8
                                                     : 2;
 
 struct Tiling {
-  const int64_t* table;  // changes every call: arrays of pointers, then settings and groups
-  const Entry* entries;
-  const int32_t* owners;  // tile -> tensor
-  int64_t tensors;
+  FIELDS(const int64_t* table;  // changes every call: arrays of pointers, then settings and groups
+         const Entry* entries;
+         const int32_t* owners;  // tile -> tensor
+         int64_t tensors;)
 
   // A null gradient marks a tensor that sits this step out.
   template <class T>
@@ -121,11 +119,11 @@ struct Tiling {
   }
 };
 
-// Combines `count` records that lie kStride apart, in a fixed order.
+// Combines `count` tallies that lie kStride apart, in a fixed order.
 template <class Result, int kStride, class Block>
-KERNEL_FN Result combine_records(Block& block, const double* records, int64_t count) {
+KERNEL_FN Result combine_tallies(Block& block, const double* tallies, int64_t count) {
   Result result;
-  block.each(count, [&](int64_t i) { result.merge(records + i * kStride); });
+  block.each(count, [&](int64_t i) { result.merge(tallies + i * kStride); });
   return block.reduce(result);
 }
 

@@ -10,9 +10,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from .adacn_scalars import (
-    LAST_NORM_SQ,
     LIMIT,
-    RECORD,
     S_BETA1,
     S_BETA2,
     S_DECAY,
@@ -24,12 +22,23 @@ from .adacn_scalars import (
     S_SCALE,
     S_SHRINK,
     S_THETA,
-    SCALARS,
-    STEP,
     STEP_SIZE,
+    T_DOT,
+    T_FOURTH,
+    T_LAST_NORM_SQ,
+    T_SLOPE,
+    TALLY_SIZE,
     moves,
 )
-from .numeric import finite_or_zero, narrow, random_bits, saturate, saturate_for
+from .numeric import (
+    finite_or_zero,
+    inverse_sqrt,
+    random_bits,
+    round_to,
+    saturate,
+    saturate_for,
+    square_root,
+)
 from .tiles import (
     CHUNKS,
     FIRST_INDEX,
@@ -57,8 +66,7 @@ def _gradient(step: tensor, raw: tensor, x: tensor) -> tensor:
 
 @triton.jit
 def _displacement(scale: tensor, m: tensor, v: tensor) -> tensor:
-    root = 1 / tl.sqrt(v) if v.dtype == tl.float64 else tl.rsqrt(v)
-    return tl.where(v > 0, saturate_for(-scale * root * m, m.dtype), 0.0)
+    return tl.where(v > 0, saturate_for(-scale * inverse_sqrt(v) * m, m.dtype), 0.0)
 
 
 @triton.jit
@@ -119,15 +127,15 @@ def _secant(
 
 @triton.jit
 def _sum_squares(
-    address: tensor, start: tensor, count: tensor, W: tl.constexpr, PACK: tl.constexpr
+    address: tensor, start: tensor, count: tensor, G: tl.constexpr, PACK: tl.constexpr
 ) -> tensor:
-    g, shape = pointer(address, start, W, PACK), (THREADS, 1, count)
+    g, shape = pointer(address, start, G, PACK), (THREADS, 1, count)
     squares, chunk = tl.zeros((THREADS,), tl.float64), _chunks(shape, PACK)
     while chunk > 0:
         chunk -= 1
         at, mask = _chunk(shape, chunk, PACK)
         raw = tl.load(g + at, mask, 0.0)
-        wide = finite_or_zero(raw if tl.float64 == W else raw.to(tl.float32)).to(tl.float64)
+        wide = finite_or_zero(raw if tl.float64 == G else raw.to(tl.float32)).to(tl.float64)
         squares += tl.sum(wide * wide, 1)
     return tl.sum(squares)
 
@@ -139,24 +147,26 @@ def norm(
     owners: tensor,
     tensors: tensor,
     partials: tensor,
-    W: tl.constexpr,
+    G: tl.constexpr,
     PACK: tl.constexpr,
 ) -> None:
     owner, _, _, rows, start, count = find_tile(entries, owners)
     address = tl.load(table + tensors + owner)
     count = tl.where(address != 0, rows * count, 0)
     if fits(address, start | count, PACK):
-        squares = _sum_squares(address, start, count, W, PACK)
+        squares = _sum_squares(address, start, count, G, PACK)
     else:
-        squares = _sum_squares(address, start, count, W, 1)
-    tl.store(partials + tl.program_id(0).to(tl.int64) * RECORD, squares)
+        squares = _sum_squares(address, start, count, G, 1)
+    tl.store(partials + tl.program_id(0).to(tl.int64) * TALLY_SIZE, squares)
 
 
 @triton.jit
-def _operands(source: tl.tuple, W: tl.constexpr, PACK: tl.constexpr) -> tuple[tensor, ...]:
+def _operands(
+    source: tl.tuple, W: tl.constexpr, G: tl.constexpr, PACK: tl.constexpr
+) -> tuple[tensor, ...]:
     """Pointers to the tile's x, g, m, V and B."""
     entry, start, weights, gradients, exp_avg, exp_avg_sq, curvature = source
-    x, g = pointer(weights, start, W, PACK), pointer(gradients, start, W, PACK)
+    x, g = pointer(weights, start, W, PACK), pointer(gradients, start, G, PACK)
     flat = flat_start(entry, start, PACK)
     return x, g, exp_avg + flat, exp_avg_sq + flat, curvature + flat
 
@@ -168,9 +178,10 @@ def _dot(
     step: tensor,
     scale: tensor,
     W: tl.constexpr,
+    G: tl.constexpr,
     PACK: tl.constexpr,
 ) -> tuple[tensor, tensor]:
-    dot, fourth = _secant((THREADS, 1, count), _operands(source, W, PACK), step, scale, PACK)
+    dot, fourth = _secant((THREADS, 1, count), _operands(source, W, G, PACK), step, scale, PACK)
     return tl.sum(dot), tl.sum(fourth)
 
 
@@ -181,27 +192,28 @@ def dot(
     owners: tensor,
     tensors: tensor,
     partials: tensor,
-    steps: tensor,
+    constants: tensor,
     last_scale: tensor,
     exp_avg: tensor,
     exp_avg_sq: tensor,
     curvature: tensor,
     W: tl.constexpr,
+    G: tl.constexpr,
     PACK: tl.constexpr,
 ) -> None:
     owner, entry, row, _, start, count = find_tile(entries, owners)
     if moves(table, tensors, owner):
         x, g = tl.load(table + owner), tl.load(table + tensors + owner)
-        step = steps + owner * STEP_SIZE
+        step = constants + owner * STEP_SIZE
         scale = tl.load(last_scale + tl.load(entry + FIRST_ROW) + row)
         source = entry, start, x, g, exp_avg, exp_avg_sq, curvature
         if fits(x | g, start | count, PACK):
-            product, fourth = _dot(source, count, step, scale, W, PACK)
+            product, fourth = _dot(source, count, step, scale, W, G, PACK)
         else:
-            product, fourth = _dot(source, count, step, scale, W, 1)
-        record = partials + tl.program_id(0).to(tl.int64) * RECORD
-        tl.store(record, product)
-        tl.store(record + 1, fourth)
+            product, fourth = _dot(source, count, step, scale, W, G, 1)
+        tally = partials + tl.program_id(0).to(tl.int64) * TALLY_SIZE
+        tl.store(tally, product)
+        tl.store(tally + 1, fourth)
 
 
 @triton.jit
@@ -224,15 +236,15 @@ def _update_elements(
     noise = random_bits(key, tl.load(entry + FIRST_INDEX).to(tl.uint32) + index)
     last, more = _displacement(last_scale, m, v), noise * 0x2C1B3C6D
 
-    b = narrow(saturate(b + coefficient * last * last, LIMIT), more >> 16, S)  # eq. 11
+    b = round_to(saturate(b + coefficient * last * last, LIMIT), more >> 16, S)  # eq. 11
     d = saturate(tl.maximum(tl.abs(b.to(A) + shift), tl.load(step + S_THETA)), LIMIT)  # eq. 13
     m = tl.load(step + S_BETA1) * m + tl.load(step + S_REST1) * g  # eq. 14
     v = tl.load(step + S_BETA2) * v + tl.load(step + S_REST2) * d * d
-    m, v = narrow(saturate_for(m, S), noise & 0xFFFF, S), narrow(v, more & 0xFFFF, S)
+    m, v = round_to(saturate_for(m, S), noise & 0xFFFF, S), round_to(v, more & 0xFFFF, S)
     s, shrink = _displacement(tl.load(step + S_SCALE), m.to(A), v.to(A)), tl.load(step + S_SHRINK)
     x = saturate_for(x + tl.where(shrink == 0, s, s - shrink * x), W)
 
-    tl.store(xs + at, narrow(x, tl.where(x == x, noise >> 16, 0), W), mask)
+    tl.store(xs + at, round_to(x, tl.where(x == x, noise >> 16, 0), W), mask)
     tl.store(ms + at, m, mask)
     tl.store(vs + at, v, mask)
     tl.store(bs + at, b, mask)
@@ -241,11 +253,16 @@ def _update_elements(
 
 @triton.jit
 def _update(
-    source: tl.tuple, shape: tl.tuple, shared: tl.tuple, W: tl.constexpr, PACK: tl.constexpr
+    source: tl.tuple,
+    shape: tl.tuple,
+    shared: tl.tuple,
+    W: tl.constexpr,
+    G: tl.constexpr,
+    PACK: tl.constexpr,
 ) -> tuple[tensor, tensor, tensor]:
     entry, start, lanes, rows = source[0], source[1], shape[0], shape[1]
     step, shift, key, last_scale, last_slope, split_gap, split_fourth = shared
-    operands, team, split = _operands(source, W, PACK), _team(lanes), tl.load(entry + CHUNKS) > 0
+    operands, team, split = _operands(source, W, G, PACK), _team(lanes), tl.load(entry + CHUNKS) > 0
     scale = tl.load(last_scale + team, team < rows, 0.0)
     slope = tl.zeros_like(scale)
     if split:
@@ -287,8 +304,9 @@ def update(
     partials: tensor,
     sums: tensor,
     totals: tensor,
-    scalars: tensor,
-    steps: tensor,
+    step: tensor,
+    last_norm_sq: tensor,
+    constants: tensor,
     last_scale: tensor,
     last_slope: tensor,
     exp_avg: tensor,
@@ -296,34 +314,38 @@ def update(
     curvature: tensor,
     global_scope: tl.constexpr,
     W: tl.constexpr,
+    G: tl.constexpr,
     PACK: tl.constexpr,
 ) -> None:
-    A: tl.constexpr = steps.dtype.element_ty
+    A: tl.constexpr = constants.dtype.element_ty
     owner, entry, row, rows, start, count = find_tile(entries, owners)
     if moves(table, tensors, owner):
-        step, mine = steps + owner * STEP_SIZE, scalars + owner * SCALARS
+        own = constants + owner * STEP_SIZE
         at = tl.load(entry + FIRST_ROW) + row
         if global_scope:
-            gap, fourth = tl.load(totals) - tl.load(totals + 2), tl.load(totals + 1)
-            norm_sq = tl.load(totals + 3)
+            gap, fourth = (
+                tl.load(totals + T_DOT) - tl.load(totals + T_SLOPE),
+                tl.load(totals + T_FOURTH),
+            )
+            norm_sq = tl.load(totals + T_LAST_NORM_SQ)
         else:
             split = tl.load(entry + CHUNKS) > 0
-            secant = sums + (tl.load(entry + FIRST_RANGE) + row) * RECORD
+            secant = sums + (tl.load(entry + FIRST_RANGE) + row) * TALLY_SIZE
             gap = tl.load(secant, split, 0.0) - tl.load(last_slope + at, split, 0.0)
-            fourth, norm_sq = tl.load(secant + 1, split, 0.0), tl.load(mine + LAST_NORM_SQ)
-        shift = tl.load(step + S_HALF_RHO) * tl.sqrt(norm_sq.to(A))
+            fourth, norm_sq = tl.load(secant + 1, split, 0.0), tl.load(last_norm_sq + owner)
+        shift = tl.load(own + S_HALF_RHO) * square_root(norm_sq.to(A))
         key = random_bits(owner * 0, tl.load(entry + ORDINAL))
-        key = random_bits(key, tl.load(mine + STEP).to(tl.int64))
+        key = random_bits(key, tl.load(step + owner).to(tl.int64))
 
         x, g = tl.load(table + owner), tl.load(table + tensors + owner)
         source = entry, start, x, g, exp_avg, exp_avg_sq, curvature
         shape = tl.load(entry + LANES).to(tl.int32), rows, count
-        shared = step, shift, key, last_scale + at, last_slope + at, gap.to(A), fourth.to(A)
+        shared = own, shift, key, last_scale + at, last_slope + at, gap.to(A), fourth.to(A)
         if fits(x | g, start | count, PACK):
-            slope, squares, skipped = _update(source, shape, shared, W, PACK)
+            slope, squares, skipped = _update(source, shape, shared, W, G, PACK)
         else:
-            slope, squares, skipped = _update(source, shape, shared, W, 1)
-        record = partials + tl.program_id(0).to(tl.int64) * RECORD
-        tl.store(record, slope)
-        tl.store(record + 1, squares)
-        tl.store(record + 2, tl.where(start == row * tl.load(entry + WIDTH), skipped, 0))
+            slope, squares, skipped = _update(source, shape, shared, W, G, 1)
+        tally = partials + tl.program_id(0).to(tl.int64) * TALLY_SIZE
+        tl.store(tally, slope)
+        tl.store(tally + 1, squares)
+        tl.store(tally + 2, tl.where(start == row * tl.load(entry + WIDTH), skipped, 0))

@@ -7,7 +7,7 @@ from triton.language import tensor
 from adacn_cuda import records
 
 from .numeric import INF, finite_or_zero, is_finite
-from .tiles import combine_records, offsets, pick
+from .tiles import combine_tallies, offsets, pick
 
 POINTS = tl.constexpr(records.POINTS)
 SETTINGS = tl.constexpr(len(records.AdaCubicSettings._fields))
@@ -52,7 +52,7 @@ def _spread_points(control: tensor, low: tensor, high: tensor) -> None:
 def bracket(
     table: tensor, tensors: tensor, control: tensor, all_partials: tensor, all_tiles: tensor
 ) -> None:
-    found = combine_records(all_partials, all_tiles, POINTS, 1, 4)
+    found = combine_tallies(all_partials, all_tiles, POINTS, 1, 4)
     norm, least, base = tl.sqrt(pick(found, 0)), finite_or_zero(pick(found, 1)), pick(found, 2)
     reach, faintest = pick(found, 3), pick(found, 4)
     tiny, radius = tl.load(settings_of(table, tensors) + TINY), radius_of(control)
@@ -136,10 +136,10 @@ def narrow(
     stage = tl.load(control + STAGE)
     tl.debug_barrier()
     if stage == LOCATE:
-        tl.store(control + PIVOT, pick(combine_records(all_partials, all_tiles, POINTS, 0, 1), 0))
+        tl.store(control + PIVOT, pick(combine_tallies(all_partials, all_tiles, POINTS, 0, 1), 0))
         tl.store(control + STAGE, DONE)
     elif stage == SEARCH:
-        lengths = combine_records(all_partials, all_tiles, POINTS, POINTS, 0)
+        lengths = combine_tallies(all_partials, all_tiles, POINTS, POINTS, 0)
         _search(control, lengths, tl.load(settings_of(table, tensors) + KAPPA))
 
 
@@ -148,7 +148,7 @@ def verdict(
     table: tensor, tensors: tensor, control: tensor, all_partials: tensor, all_tiles: tensor
 ) -> None:
     model, settings = (
-        combine_records(all_partials, all_tiles, POINTS, 4, 0),
+        combine_tallies(all_partials, all_tiles, POINTS, 4, 0),
         settings_of(table, tensors),
     )
     valid, radius = tl.load(control + VALID) != 0, tl.load(control + RADIUS)

@@ -1,11 +1,10 @@
-"""Launches the kernels. Each takes, by name, the parts of a bucket's arguments that it needs."""
+"""Launches the kernels. Each takes, by name, the arguments that it needs."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 import triton.language as tl
-
-from adacn_cuda.backends.interface import Launch
+from torch import Tensor
 
 from . import adacn, adacn_scalars, adacubic, adacubic_scalars
 
@@ -23,29 +22,19 @@ def options_of(name: str) -> dict[str, Any]:
     return {"num_warps": 8 if name.startswith("adacn") else 16, "enable_fp_fusion": True}
 
 
-def arguments(bucket: Any) -> dict[str, Any]:
-    """Everything but the table. The constants depend only on dtypes and scope, never on shapes."""
-    return bucket.args._asdict() | {
-        "W": getattr(tl, str(bucket.dtype).removeprefix("torch.")),
-        "PACK": 16 // max(bucket.dtype.itemsize, bucket.state_dtype.itemsize),
-    }
+def constants(weights: str, gradients: str, state: str) -> dict[str, Any]:
+    """They depend only on dtypes, never on shapes."""
+    types = [getattr(tl, name) for name in (weights, gradients, state)]
+    return {"W": types[0], "G": types[1], "PACK": 128 // max(t.primitive_bitwidth for t in types)}
 
 
-def bind(bucket: Any) -> Launch:
-    known, calls = arguments(bucket), {}
-    for name in bucket.blocks:
-        kernel = kernel_of(name)
-        calls[name] = (
-            kernel,
-            [known[arg] for arg in kernel.arg_names if arg != "table"],
-            options_of(name),
-        )
-    device = bucket.device.index if bucket.device.type == "cuda" else -1
+def bind(name: str, known: Mapping[str, Any]) -> Callable[[int, Tensor], None]:
+    """A pass, as a function of its blocks and the table."""
+    kernel, options = kernel_of(name), options_of(name)
+    args = [known[arg] for arg in kernel.arg_names if arg != "table"]
+    takes_table = kernel.arg_names[0] == "table"
 
-    def launch(bucket: Any, name: str, blocks: int) -> None:
-        kernel, args, options = calls[name]
-        table = [bucket.table.sent] if kernel.arg_names[0] == "table" else []
-        with torch.cuda.device(device):
-            kernel[(blocks,)](*table, *args, **options)
+    def launch(blocks: int, table: Tensor) -> None:
+        kernel[(blocks,)](*[table] * takes_table, *args, **options)
 
     return launch

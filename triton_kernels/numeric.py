@@ -18,6 +18,27 @@ def finite_or_zero(value: tensor) -> tensor:
 
 
 @triton.jit
+def in_range(value: tensor) -> tensor:
+    return (value >= 0) & (value <= tl.full((), 1e18, tl.float64))
+
+
+@triton.jit
+def square_root(value: tensor) -> tensor:
+    """In float32, tl.sqrt would flush subnormals on a GPU."""
+    return tl.sqrt(value) if value.dtype == tl.float64 else tl.sqrt_rn(value)
+
+
+@triton.jit
+def inverse_sqrt(value: tensor) -> tensor:
+    """On a GPU, tl.rsqrt flushes subnormals, so they are moved into range first."""
+    if value.dtype == tl.float64:
+        return 1 / tl.sqrt(value)
+    else:
+        lift = tl.where(value < 2.0**-100, 2.0**24, 1.0)
+        return tl.rsqrt(value * lift * lift) * lift
+
+
+@triton.jit
 def saturate(value: tensor, limit: tl.constexpr) -> tensor:
     top = tl.full((), limit, value.dtype)
     return tl.maximum(tl.minimum(value, top, tl.PropagateNan.ALL), -top, tl.PropagateNan.ALL)
@@ -37,7 +58,7 @@ def saturate_for(value: tensor, T: tl.constexpr) -> tensor:
 
 
 @triton.jit
-def narrow(value: tensor, noise: tensor, T: tl.constexpr) -> tensor:
+def round_to(value: tensor, noise: tensor, T: tl.constexpr) -> tensor:
     """Stochastic rounding, with 16 bits of noise."""
     if tl.bfloat16 == T:
         bits = (value.to(tl.uint32, bitcast=True) + noise) >> 16

@@ -93,10 +93,10 @@ def place_of(entry: tensor, index: tensor) -> tensor:
 
 
 @triton.jit
-def combine_records(
+def combine_tallies(
     first: tensor, count: tensor, SIZE: tl.constexpr, SUMS: tl.constexpr, MINIMA: tl.constexpr
 ) -> tensor:
-    """Over `count` records of SIZE doubles: SUMS sums, then MINIMA minima."""
+    """Over `count` tallies of SIZE doubles: SUMS sums, then MINIMA minima."""
     column, row = tl.arange(0, SIZE)[None, :], tl.arange(0, THREADS)[:, None]
     sums = tl.zeros((THREADS, SIZE), tl.float64)
     minima = sums + float("inf")

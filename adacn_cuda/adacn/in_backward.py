@@ -1,70 +1,112 @@
-"""AdaCN's step as hooks of the backward pass."""
+"""AdaCN's step as hooks of the backward pass.
 
-import gc
+A hook steps only where that is sure to equal the ordinary step. Any gradient that it leaves is
+applied when `backward()` ends, or failing that by `step()`.
+"""
+
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor
-from torch.amp import GradScaler
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from ..flat.buckets import AdaCNBucket
-
-if TYPE_CHECKING:
-    from .optimizer import AdaCN
+from . import backward_calls
 
 NO_SCALER = "step_in_backward() cannot unscale gradients; delete the GradScaler, or use bfloat16"
+Stepper = Callable[[Iterable[Tensor]], None]  # steps those that have a gradient, and frees it
+_hooked: "weakref.WeakSet[InBackward]" = weakref.WeakSet()
 
 
-def _refuse_scalers() -> None:
-    """A scaler meets the optimizer only after the backward pass, too late to save the weights."""
+def take_over(params: Iterable[Tensor]) -> None:
+    """Unhooks any older optimizer of these parameters, which would take their gradients first."""
+    if _hooked:
+        identities = set(map(id, params))
+        for hooks in [hooks for hooks in _hooked if hooks.steps_any_of(identities)]:
+            hooks.unhook()
 
-    def in_use() -> bool:
-        scalers = (each for each in gc.get_objects() if issubclass(type(each), GradScaler))
-        return any(getattr(scaler, "_scale", None) is not None for scaler in scalers)
 
-    if in_use():
-        gc.collect()  # it may be garbage
-        if in_use():
-            raise RuntimeError(NO_SCALER)
+class Pending:
+    """The parameters whose gradients are whole only at the end of a backward pass."""
+
+    def __init__(self, step: Stepper) -> None:
+        self.step = step
+        self.params: dict[int, Tensor] = {}
+
+    def __call__(self) -> None:
+        self.step(self.params.values())
 
 
 class InBackward:
     """The hooks of `AdaCN.step_in_backward`. They do not keep the optimizer alive."""
 
-    def __init__(self, optimizer: "AdaCN") -> None:
-        self._optimizer = weakref.ref(optimizer)
-        self._buckets: dict[int, AdaCNBucket] = {}
-        self._handles: dict[int, Any] = {}
-        self._cleared = False  # whether the first backward pass was found to be unscaled
-
-    def attach(self, buckets: Sequence[AdaCNBucket]) -> None:
-        self._buckets = {id(bucket.slots[0].param): bucket for bucket in buckets}
-        optimizer = self._optimizer
-
-        def hook(param: Tensor) -> None:
-            if (alive := optimizer()) and alive._in_backward:
-                alive._in_backward._step(alive, param)
-
-        for key, bucket in self._buckets.items():
-            if key not in self._handles and bucket.slots[0].param.requires_grad:
-                self._handles[key] = bucket.slots[0].param.register_post_accumulate_grad_hook(hook)
-
-    def _step(self, optimizer: "AdaCN", param: Tensor) -> None:
-        if not self._cleared:
-            _refuse_scalers()
-            self._cleared = True
-        # Checking every parameter from every hook would take quadratic time.
-        bucket = self._buckets.get(id(param))
-        if not (bucket and bucket.table.in_place() and optimizer._state_in_sync()):
-            optimizer._sync()
-        if bucket := self._buckets.get(id(param)):
-            optimizer._update([bucket])
-            param.grad = None
+    def __init__(self, optimizer: Optimizer, begin: Callable[[], Stepper]) -> None:
+        """`begin` is a method, called once per backward pass."""
+        self.active = True
+        self._optimizer, self._begin = weakref.ref(optimizer), weakref.WeakMethod(begin)
+        self._handles: dict[int, RemovableHandle] = {}
+        self._guard: RemovableHandle | None = None
+        weakref.finalize(optimizer, self.remove)
 
     def remove(self) -> None:
-        for handle in self._handles.values():
-            handle.remove()
-        self._buckets = {}
-        if (optimizer := self._optimizer()) and optimizer._in_backward is self:
-            optimizer._in_backward = optimizer._watched = None
+        """Goes back to ordinary steps."""
+        self.active = False
+        self.unhook()
+
+    @property
+    def hooked(self) -> bool:
+        return self._guard is not None
+
+    def hook(self, params: Iterable[Tensor]) -> None:
+        if not self.hooked:
+            self._guard = register_optimizer_step_pre_hook(self._refuse_rivals)
+            backward_calls.watch(self)
+            _hooked.add(self)
+        for param in params:
+            if (
+                id(param) not in self._handles
+                and param.is_floating_point()
+                and not param.is_inference()
+            ):
+                trains = param.requires_grad  # a frozen one may be thawed at any time
+                param.requires_grad_(True)
+                self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._step)
+                param.requires_grad_(trains)
+
+    def unhook(self) -> None:
+        if self._guard is not None:
+            for handle in (self._guard, *self._handles.values()):
+                handle.remove()
+            self._guard, self._handles = None, {}
+            backward_calls.unwatch(self)
+            _hooked.discard(self)
+
+    def steps_any_of(self, identities: Iterable[int]) -> bool:
+        return not self._handles.keys().isdisjoint(identities)
+
+    def _step(self, param: Tensor) -> None:
+        call, begin = backward_calls.call_that_reached(param), self._begin()
+        if call is None or begin is None:
+            return
+        if call.graph.scaled:
+            param.grad = None
+            raise RuntimeError(NO_SCALER)
+        if self not in call.afterwards:
+            call.afterwards[self] = Pending(begin())
+        pending: Any = call.afterwards[self]
+        if id(param) in call.graph.leaves and not call.graph.reenters:
+            pending.step([param])
+        else:
+            pending.params[id(param)] = param
+
+    def _refuse_rivals(self, other: Optimizer, args: Any, kwargs: Any) -> None:
+        ours = self._optimizer()
+        if ours is None or other.param_groups is ours.param_groups:
+            return
+        if self.steps_any_of(id(p) for group in other.param_groups for p in group["params"]):
+            raise RuntimeError(
+                f"this {type(other).__name__} would find no gradients: an AdaCN steps the same "
+                "parameters in the backward pass. Call remove() on what its step_in_backward() "
+                "returned, or delete it"
+            )

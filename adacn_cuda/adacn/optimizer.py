@@ -2,25 +2,27 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from operator import attrgetter
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Size, Tensor
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import backends
-from ..flat.buckets import AdaCNBucket, segments
+from ..flat import checkpoint, ranks
+from ..flat.bucket import bind
 from ..flat.optimizer import FlatOptimizer
 from ..flat.options import DECAY_RATE, NON_NEGATIVE, POSITIVE, Group, common, flag, number_or_tensor
+from ..flat.schema import Schema
 from ..flat.sharding import cuts_rows
-from ..flat.slots import Slot
-from ..flat.table import GRADIENTS
-from ..records import ADACN_SCALARS, AdaCNGroup, AdaCNSettings, Value
-from .in_backward import NO_SCALER, InBackward
+from ..flat.slots import Slot, fingerprint
+from ..records import AdaCNGroup, AdaCNSettings, Value
+from .bucket import BUFFERS, AdaCNBucket
+from .in_backward import NO_SCALER, InBackward, Stepper, take_over
+from .passes import Plan, take_step
 
-_grad = attrgetter("grad")
 SCOPES = ("row", "tensor", "global")
 
 
@@ -43,13 +45,13 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
         backend: "auto", "cuda", "triton", "cpu" or "reference".
     """
 
-    NAME = "AdaCN"
+    FORMAT = checkpoint.Format("AdaCN")
     SKIP_MESSAGE = (
-        "AdaCN has skipped {} segment updates because their gradients held NaN or inf; "
-        "see optimizer.skipped"
+        "AdaCN has skipped {} segment updates because their gradients held NaN or inf, or a "
+        "hyperparameter in a tensor was out of range; see optimizer.skipped"
     )
     _step_supports_amp_scaling = True  # GradScaler then sets grad_scale and found_inf on us
-    _in_backward: InBackward | None = None
+    _hooks: InBackward | None = None
 
     def __init__(
         self,
@@ -96,10 +98,14 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._in_backward and hasattr(self, "found_inf"):
+        hooks = self._in_backward
+        if hooks and hasattr(self, "found_inf"):
             raise RuntimeError(NO_SCALER)
-        self._sync()
-        self._update(self._buckets)
+        if hooks:
+            self._begin_backward()(self._params())
+        else:
+            plan = self._plan()
+            take_step(self._buckets, plan)
         if self._buckets:
             self._monitor.after_step(self._buckets[0].home, self._skipped)
         return loss
@@ -115,42 +121,67 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
                 "scope='global' and max_grad_norm need every gradient at once, so they cannot "
                 "step in the backward pass"
             )
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if ranks.world_size() > 1:
             raise RuntimeError("step_in_backward() would run before ranks average their gradients")
-        if not self._in_backward:
+        if not (hooks := self._in_backward):
             self._sync()
-            if not any(bucket.args.scalars.any() for bucket in self._buckets):
-                self._drop_buffers()  # still all zeros, so the new ones need not exist beside them
-            self._in_backward = InBackward(self)
-            self._watched = None  # forces new buckets, one per parameter
+            if not self._started():
+                self._drop_buffers()  # so that the new ones need not exist beside them
+            hooks = self._hooks = InBackward(self, self._begin_backward)
+            self._members = None  # forces new buckets, one per parameter
             self._sync()
-        return self._in_backward
+        take_over(self._params())
+        hooks.hook(self._params())
+        return hooks
 
-    def _update(self, buckets: Sequence[AdaCNBucket]) -> None:
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        take_over(param_group["params"])
+        if self._hooks and self._hooks.hooked:
+            self._hooks.hook(param_group["params"])
+
+    @property
+    def _in_backward(self) -> InBackward | None:
+        if self._hooks and not self._hooks.active:
+            self._hooks = self._members = None
+        return self._hooks
+
+    def _begin_backward(self) -> Stepper:
+        plan = self._plan()
+        return partial(_step_and_free, self._bucket_of, plan)
+
+    def _plan(self) -> Plan:
+        """Checks everything, before anything changes."""
         groups = self._check_groups(self.param_groups)
+        self._begin_step()
         scale, clip = getattr(self, "grad_scale", None), self.param_groups[0]["max_grad_norm"]
         settings = AdaCNSettings(
             grad_scale=1.0 if scale is None else scale,
             found_inf=getattr(self, "found_inf", 0.0),
             max_grad_norm=math.inf if clip is None else clip,
         )
-        try:
-            live = []
-            for bucket in buckets:
-                table = bucket.table
-                table.point(GRADIENTS, list(map(_grad, table.params)))
-                if active := table.active():
-                    table.stage_weights()
-                    table.send([*settings, *groups])
-                    torch.autograd.graph.increment_version(active)
-                    live.append(bucket)
-            _run_passes(live, clip is not None, self._fixed["scope"] == "global")
-        finally:
-            for bucket in buckets:
-                bucket.table.release()
+        global_scope = self._fixed["scope"] == "global"
+        group = self._partners() if global_scope or clip is not None else None
+        return Plan(settings, groups, clip is not None, global_scope, group)
 
-    def _check_groups(self, groups: Sequence[Group]) -> list[Value]:
-        """Returns the groups' records, end to end."""
+    def _partners(self) -> "dist.ProcessGroup | None":
+        """The ranks that model-wide sums must reach, beyond those that shard a parameter."""
+        if self._group_known or (world := ranks.world_size()) == 1:
+            return self._group
+        slots = [slot for bucket in self._buckets for slot in bucket.slots]
+        spans_job = any(slot.sharding and slot.sharding.mesh.size() == world for slot in slots)
+        if not spans_job and ranks.meet(fingerprint(slots)) is ranks.Peers.DIFFERENT:
+            raise RuntimeError(
+                "max_grad_norm and scope='global' need sums over the whole model, and other ranks' "
+                "optimizers hold other weights. If those are parts of this model, as in pipeline "
+                "stages, call optimizer.set_process_group(group) with the ranks that have one part "
+                "each; under ZeroRedundancyOptimizer, zero.optim.set_process_group("
+                "zero.process_group). If each rank has a model of its own, pass None"
+            )
+        self._group_known = True
+        return None
+
+    def _check_groups(self, groups: Sequence[Group]) -> list[AdaCNGroup]:
         scope = common(groups, "scope")
         if scope != self._fixed["scope"]:
             raise ValueError(
@@ -163,23 +194,25 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
             number_or_tensor("max_grad_norm", clip, POSITIVE)
             if self._in_backward:
                 raise ValueError("max_grad_norm cannot be used with step_in_backward()")
-        values: list[Value] = []
+        records = []
         for group in groups:
             betas = group["betas"]
             if not isinstance(betas, Sequence) or len(betas) != 2:
                 raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
-            values += AdaCNGroup(
-                number_or_tensor("lr", group["lr"], NON_NEGATIVE),
-                number_or_tensor("betas[0]", betas[0], DECAY_RATE),
-                number_or_tensor("betas[1]", betas[1], DECAY_RATE),
-                number_or_tensor("eps", group["eps"], NON_NEGATIVE),
-                number_or_tensor("rho", group["rho"], NON_NEGATIVE),
-                number_or_tensor("theta", group["theta"], POSITIVE),
-                number_or_tensor("weight_decay", group["weight_decay"], NON_NEGATIVE),
-                flag("decoupled_weight_decay", group["decoupled_weight_decay"]),
-                flag("maximize", group["maximize"]),
+            records.append(
+                AdaCNGroup(
+                    number_or_tensor("lr", group["lr"], NON_NEGATIVE),
+                    number_or_tensor("betas[0]", betas[0], DECAY_RATE),
+                    number_or_tensor("betas[1]", betas[1], DECAY_RATE),
+                    number_or_tensor("eps", group["eps"], NON_NEGATIVE),
+                    number_or_tensor("rho", group["rho"], NON_NEGATIVE),
+                    number_or_tensor("theta", group["theta"], POSITIVE),
+                    number_or_tensor("weight_decay", group["weight_decay"], NON_NEGATIVE),
+                    flag("decoupled_weight_decay", group["decoupled_weight_decay"]),
+                    flag("maximize", group["maximize"]),
+                )
             )
-        return values
+        return records
 
     def _common_options(self) -> Iterable[str]:
         return "scope", "max_grad_norm", *(["eps"] if self._fixed["scope"] == "global" else [])
@@ -193,66 +226,40 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
                 "its rows; use scope='tensor'"
             )
 
-    def _state_shapes(self, param: Tensor) -> dict[str, Size]:
-        return (
-            dict.fromkeys(("exp_avg", "exp_avg_sq", "curvature"), param.shape)
-            | dict.fromkeys(
-                ("last_scale", "last_slope"), segments(param.shape, self._fixed["scope"])
-            )
-            | dict.fromkeys(ADACN_SCALARS, Size())
-        )
+    def _schema(self) -> Schema:
+        return Schema(BUFFERS, self._fixed["scope"] == "row", self._fixed["state_dtype"])
 
     def _bucket_key(self, slot: Slot) -> Hashable:
         return slot.ordinal if self._in_backward else super()._bucket_key(slot)
 
     def _make_buckets(self, members: list[list[Slot]]) -> list[AdaCNBucket]:
-        fixed = self._fixed
-        buckets = [
-            AdaCNBucket(
-                slots,
-                backends.choose(fixed["backend"], slots[0].device),
-                len(self.param_groups),
-                fixed["scope"],
-                fixed["state_dtype"],
-            )
-            for slots in members
-        ]
-        if self._in_backward:
-            self._in_backward.attach(buckets)
+        schema, fixed = self._schema(), self._fixed
+        chosen = [backends.choose(fixed["backend"], slots[0].device) for slots in members]
+        buckets = [AdaCNBucket(slots, schema, fixed["scope"] == "global") for slots in members]
+        bind(buckets, chosen)
+        self._bucket_of = {slot.identity: bucket for bucket in buckets for slot in bucket.slots}
         return buckets
 
+    def _drop_buffers(self) -> None:
+        entries = self.state
+        for slot in (slot for bucket in self._buckets for slot in bucket.slots):
+            for buffer in BUFFERS:
+                del entries[slot.param][buffer.name]
+        self._retired += [bucket for bucket in self._buckets if bucket.table.captured]
+        self.state, self._buckets, self._bucket_of, self._layout = entries, [], {}, None
+
+    def _started(self) -> bool:
+        return any(bucket.args.step.any() for bucket in self._buckets)
+
     def _skipped(self) -> Tensor:
-        first, *others = (bucket.skipped for bucket in self._buckets)
+        first, *others = (bucket.args.skipped for bucket in self._buckets)
         return (
             torch.cat([first, *(t.to(first.device) for t in others)]) if others else first
         ).sum()
 
 
-def _run_passes(buckets: Sequence[AdaCNBucket], clip: bool, global_scope: bool) -> None:
-    if clip:
-        for bucket in buckets:
-            bucket.run("adacn_norm")
-            bucket.reduce()
-        _total(buckets)
-    for bucket in buckets:
-        bucket.run("adacn_prepare")
-        if bucket.splits:
-            bucket.run("adacn_dot")
-            bucket.reduce()
-    if global_scope:
-        _total(buckets)
-    for bucket in buckets:
-        bucket.run("adacn_update")
-        bucket.reduce()
-        bucket.run("adacn_commit")
-        bucket.table.write_back()
-
-
-def _total(buckets: Sequence[AdaCNBucket]) -> None:
-    """Gives every bucket the model-wide sums."""
-    for bucket in buckets:
-        bucket.run("adacn_total")
-    if len(buckets) > 1:
-        totals = torch.stack([bucket.args.totals.to(buckets[0].home) for bucket in buckets]).sum(0)
-        for bucket in buckets:
-            bucket.args.totals.copy_(totals)
+def _step_and_free(bucket_of: dict[int, AdaCNBucket], plan: Plan, params: Iterable[Tensor]) -> None:
+    """Leaves a parameter that has moved since the plan was made to the next `step()`."""
+    buckets = {bucket_of.get(id(param)): None for param in params if param.grad is not None}
+    if ready := [bucket for bucket in buckets if bucket and bucket.table.in_place()]:
+        take_step(ready, plan, free=True)

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..flat.table import GRADIENTS, PRODUCTS
-from ..records import AdaCubicSettings, Value
+from ..records import GRADIENTS, PRODUCTS, AdaCubicGroup, AdaCubicSettings
 from .closure import USAGE, Closure, RandomState
 from .derivatives import ByParameter, Derivatives, add_into
 from .region import Region
@@ -20,7 +19,7 @@ class Plan(NamedTuple):
     """The hyperparameters of one step."""
 
     settings: AdaCubicSettings
-    groups: Sequence[Value]
+    groups: Sequence[AdaCubicGroup] | Tensor
     average_conv_kernel: bool
 
 
@@ -147,7 +146,7 @@ class Attempt:
 
     def _send(self) -> None:
         for bucket in self._region.buckets:
-            bucket.table.send([*self._settings, *self._plan.groups])
+            bucket.table.send(self._settings, self._plan.groups)
 
     def _join_ranks(self, region: Region) -> None:
         """autograd.grad never reaches DDP's reducer, so the averaging falls to us."""

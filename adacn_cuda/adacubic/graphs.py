@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..devices import upload
+from ..records import AdaCubicGroup
 from .attempt import Attempt, Phases, Plan
 from .recorder import Recorder, recorder_for
 from .region import Region
-
-if TYPE_CHECKING:
-    from .optimizer import AdaCubic
 
 
 @dataclass
@@ -29,12 +29,14 @@ class GraphedStep:
     dropout masks. Each kind of step runs eagerly once, and is captured when it comes again.
     """
 
-    def __init__(self, optimizer: "AdaCubic", function: Callable[..., Tensor]) -> None:
-        self._optimizer, self._function = optimizer, function
+    def __init__(self, optimizer: torch.optim.Optimizer, function: Callable[..., Tensor]) -> None:
+        self._optimizer: Any = optimizer
+        self._function = function
         self._modules: list[nn.Module] = []
         self._baked: object = None
         self._recorder: Recorder | None = None
         self._recordings: dict[Hashable, Recording | None] = {}
+        self._groups = torch.empty(0)  # their records, where the graphs read them
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         if not all(isinstance(tensor, Tensor) for tensor in inputs):
@@ -43,27 +45,32 @@ class GraphedStep:
             )
         return self._optimizer.step(GraphedCall(self, inputs))
 
-    def run(self, inputs: tuple[Tensor, ...]) -> Attempt:
-        optimizer = self._optimizer
-        region, plan = optimizer._locate(), optimizer._plan()
+    def run(self, inputs: tuple[Tensor, ...], plan: Plan, locate: Callable[[], Region]) -> Attempt:
+        region = locate()
+        device = region.lead.device
         if (baked := self._baked_values(region, plan)) != self._baked:
             self._baked, self._recordings = baked, {}
-            self._recorder = recorder_for(region.lead.device)
+            self._recorder = recorder_for(device)
+            shape = len(plan.groups), len(AdaCubicGroup._fields)
+            self._groups = torch.empty(shape, dtype=torch.float64, device=region.lead.home)
         if self._recorder is None:
-            attempt = self._attempt(inputs)
+            attempt = Attempt(partial(self._function, *inputs), plan, locate)
             attempt.phases().run(region)
             return attempt
 
         kind = plan.settings.probes, *((t.shape, t.dtype, t.stride()) for t in inputs)
         if kind not in self._recordings:
-            attempt = self._attempt(tuple(t.to(region.lead.device) for t in inputs))
+            attempt = Attempt(
+                partial(self._function, *(t.to(device) for t in inputs)), plan, locate
+            )
             self._recorder.warm_up(lambda: attempt.phases().run(region))
             self._modules = list(attempt.closure.modules)
-            self._baked = self._baked_values(optimizer._locate(), plan)
+            self._baked = self._baked_values(locate(), plan)
             self._recordings[kind] = None
             return attempt
-        recording = self._recordings[kind] or self._record(inputs, self._recorder)
+        recording = self._recordings[kind] or self._record(inputs, plan, locate, self._recorder)
         self._recordings[kind] = recording
+        self._send_groups(plan)
         for static, tensor in zip(recording.inputs, inputs, strict=True):
             static.detach().copy_(tensor, non_blocking=True)
         recording.phases.run(region)
@@ -71,28 +78,43 @@ class GraphedStep:
         torch.clear_autocast_cache()
         return recording.attempt
 
-    def _attempt(self, inputs: Any) -> Attempt:
-        function, optimizer = self._function, self._optimizer
-        return Attempt(lambda: function(*inputs), optimizer._plan(), optimizer._locate)
+    def _send_groups(self, plan: Plan) -> None:
+        """In stream order, so the next replay follows any scheduler, and none in flight does."""
+        values = [value for group in plan.groups for value in group]
+        late = {i: v for i, v in enumerate(values) if isinstance(v, Tensor) and not v.is_cpu}
+        known = [0.0 if i in late else float(value) for i, value in enumerate(values)]
+        host, flat = torch.tensor(known, dtype=torch.float64, device="cpu"), self._groups.view(-1)
+        flat.copy_(upload(host, flat.device, []))
+        for i, value in late.items():
+            flat[i].copy_(value.detach().reshape(()))
 
-    def _record(self, inputs: tuple[Tensor, ...], recorder: Recorder) -> Recording:
-        region = self._optimizer._locate()
+    def _record(
+        self,
+        inputs: tuple[Tensor, ...],
+        plan: Plan,
+        locate: Callable[[], Region],
+        recorder: Recorder,
+    ) -> Recording:
+        region = locate()
         if len(region.devices) > 1 or region.seeded_from is not None:
             raise RuntimeError("a graphed step needs one GPU and no DDP; call step() instead")
         static = [
             t.detach().to(region.lead.device, copy=True).requires_grad_(t.requires_grad)
             for t in inputs
         ]
-        attempt = self._attempt(static)
-        return Recording(static, attempt, Phases(*map(recorder.capture, attempt.phases())))
+        attempt = Attempt(
+            partial(self._function, *static), plan._replace(groups=self._groups), locate
+        )
+        return Recording(static, attempt, Phases(*recorder.capture(attempt.phases())))
 
     def _baked_values(self, region: Region, plan: Plan) -> object:
         """What a graph takes for granted. When any of it changes, the graphs are made again."""
         return (
-            self._optimizer._generation,
+            region,
+            [bucket.table.moves for bucket in region.buckets],
             plan.settings._replace(probes=0),
             plan.average_conv_kernel,
-            [id(value) if isinstance(value, Tensor) else value for value in plan.groups],
+            len(plan.groups),
             [param.requires_grad for param in region.probe_of],
             [module.training for module in self._modules],
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),

@@ -1,21 +1,22 @@
 """AdaCubic (Tsingalis, Kotropoulos and Briat 2026, arXiv:2604.09437)."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Size, Tensor
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..flat import options
-from ..flat.buckets import AdaCubicBucket
+from ..devices import capturing
+from ..flat import checkpoint, options
 from ..flat.optimizer import FlatOptimizer
 from ..flat.options import Group, common, flag, number, number_or_tensor
+from ..flat.schema import Schema
 from ..flat.slots import Slot
-from ..flat.table import capturing
 from ..records import AdaCubicGroup, AdaCubicSettings, Control, Value
 from .attempt import Attempt, Plan
+from .bucket import SCHEMA, AdaCubicBucket
 from .graphs import GraphedCall, GraphedStep
 from .region import Region
 
@@ -32,7 +33,6 @@ RULES = {
     "hessian_every": options.COUNT,
     "hessian_beta": options.DECAY_RATE,
 }
-SHARED_STATE = ("xi", "step", "seed", "skipped")
 NOT_NEEDED = {
     "grad_tol": "it only printed a message there; read optimizer.last_step instead",
     "gamma1": "it applied to steps that raise the loss, which are always rejected here",
@@ -74,10 +74,10 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         backend: "auto", "cuda", "triton", "cpu" or "reference".
     """
 
-    NAME = "AdaCubic"
+    FORMAT = checkpoint.Format("AdaCubic")
     SKIP_MESSAGE = (
-        "AdaCubic has skipped {} steps because the loss or its derivatives held NaN or inf; "
-        "see optimizer.skipped"
+        "AdaCubic has skipped {} steps because the loss or its derivatives held NaN or inf, or a "
+        "hyperparameter in a tensor was out of range; see optimizer.skipped"
     )
     _region: Region | None = None
 
@@ -146,7 +146,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
                 "`step = optimizer.graphed(loss_function)`, then `step(x, y)`"
             )
         if isinstance(closure, GraphedCall):
-            attempt = closure.step.run(closure.inputs)
+            attempt = closure.step.run(closure.inputs, self._plan(), self._locate)
         else:
             attempt = Attempt(closure, self._plan(), self._locate)
             attempt.phases().run(region)
@@ -175,7 +175,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         return LastStep(c.loss, c.ratio, c.radius, c.nu, c.accepted.bool(), c.passes.long())
 
     def _locate(self) -> Region:
-        self._sync()
+        self._begin_step()
         if self._region is None:
             raise RuntimeError("none of AdaCubic's parameters requires grad")
         return self._region
@@ -187,17 +187,20 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         settings["probes"] = first["hutchinson_iters"] if refresh else 0
         return Plan(AdaCubicSettings(**settings), groups, first["average_conv_kernel"])
 
-    def _check_groups(self, groups: Sequence[Group]) -> list[Value]:
-        """Returns the groups' records, end to end."""
+    def _check_groups(self, groups: Sequence[Group]) -> list[AdaCubicGroup]:
         given = {name: number(name, common(groups, name), rule) for name, rule in RULES.items()}
         flag("average_conv_kernel", common(groups, "average_conv_kernel"))
         for low, high in (("eta1", "eta2"), ("xi_min", "xi0"), ("xi0", "xi_max")):
             if given[low] > given[high]:
                 raise ValueError(f"{low}={given[low]} must not exceed {high}={given[high]}")
         return [
-            number_or_tensor(name, group[name], options.NON_NEGATIVE)
+            AdaCubicGroup(
+                *(
+                    number_or_tensor(n, group[n], options.NON_NEGATIVE)
+                    for n in AdaCubicGroup._fields
+                )
+            )
             for group in groups
-            for name in AdaCubicGroup._fields
         ]
 
     def _common_options(self) -> Iterable[str]:
@@ -216,25 +219,23 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
                 "torch.autocast(device, dtype=torch.bfloat16)"
             )
 
-    def _state_shapes(self, param: Tensor) -> dict[str, Size]:
-        return {"hessian": param.shape} | dict.fromkeys(("estimates", *SHARED_STATE), Size())
+    def _schema(self) -> Schema:
+        return SCHEMA
 
     def _make_buckets(self, members: list[list[Slot]]) -> list[AdaCubicBucket]:
-        backend, groups = self._fixed["backend"], len(self.param_groups)
-        self._region = Region(members, backend, groups) if members else None
+        self._region = Region(members, self._fixed["backend"]) if members else None
         return self._region.buckets if self._region else []
 
-    def _shared_state(self, entries: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
-        if self._region is None:
-            return {}
-        initial = {"xi": self.param_groups[0]["xi0"], "seed": self._fixed["seed"]}
-        views = {key: getattr(self._region.control, key) for key in SHARED_STATE}
-        for key, view in views.items():
-            sources = [entry[key] for entry in entries if key in entry]
-            edited = (source for source in sources if source is not view)
-            view.fill_(float(next(edited, view if sources else initial.get(key, 0))))
-        self._steps = self._first_step = int(views["step"])  # the host's copy, for hessian_every
-        return views
+    def _initial_state(self) -> Mapping[str, float]:
+        return {"xi": self.param_groups[0]["xi0"], "seed": self._fixed["seed"]}
+
+    def _rebuild(self) -> None:
+        super()._rebuild()
+        if self._region:  # the host's copy, for hessian_every
+            self._steps = self._first_step = int(self._region.control.step)
+
+    def _started(self) -> bool:
+        return self._region is not None and bool(self._region.control.step)
 
     def _skipped(self) -> Tensor:
         assert self._region

@@ -1,8 +1,19 @@
 """Capturing CUDA graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
+
+Work = Callable[[], None]
+CAUSES = (
+    "The step could not be captured as a CUDA graph, and has changed nothing. {}\nThe usual causes "
+    "are an output or loss of an earlier forward pass that is still alive, which ties the backward "
+    "pass to another stream (delete or detach it), and a function that waits for the GPU, as "
+    "item() and printing do. Fix it and call again, or use optimizer.step()"
+)
+# After a failed capture, torch 2.11's allocators go on asking its graph whether it is capturing.
+_failed: list[torch.cuda.CUDAGraph] = []
 
 
 class Recorder:
@@ -22,13 +33,38 @@ class Recorder:
         finally:
             current.wait_stream(self._stream)
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+    def capture(self, phases: Sequence[Work]) -> list[Work]:
+        """A replay for each phase. A failure leaves both this and torch fit for another try."""
+        graphs: list[torch.cuda.CUDAGraph] = []
+        try:
+            for work in phases:
+                graphs.append(torch.cuda.CUDAGraph())
+                self._capture(graphs[-1], work)
+        except BaseException as error:
+            self._recover(graphs[-1])
+            if not isinstance(error, RuntimeError):
+                raise
+            first = error.__context__ or error  # ending a broken capture raises another
+            raise RuntimeError(CAUSES.format(first)) from error
+        return [graph.replay for graph in graphs]
+
+    def _capture(self, graph: torch.cuda.CUDAGraph, work: Callable[[], object]) -> None:
         # Other threads, such as a DataLoader's, may go on calling CUDA.
         capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-        with torch.cuda.device(self._device), capture:
+        # When it fails, torch does not go back to the stream that it came from.
+        with torch.cuda.stream(torch.cuda.current_stream(self._device)), capture:
             work()
-        return graph.replay
+
+    def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
+        _failed.append(graph)
+        with suppress(RuntimeError):  # if torch has done so itself
+            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+        # A pool cannot be used again once its graphs have failed or gone. And only the end of a
+        # good capture lets the random generator work outside of one.
+        self._pool = torch.cuda.graph_pool_handle()
+        scratch = torch.zeros(1, device=self._device)
+        self._capture(torch.cuda.CUDAGraph(), scratch.zero_)
+        self._pool = torch.cuda.graph_pool_handle()
 
 
 def recorder_for(device: torch.device) -> Recorder | None:

@@ -1,21 +1,21 @@
 """AdaCubic's trust region: its scalars, and the passes that span all buckets."""
 
 import math
-import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .. import backends
-from ..flat.buckets import AdaCubicBucket
+from ..flat.bucket import bind
 from ..flat.slots import Slot
 from ..records import POINTS, Control
+from .bucket import AdaCubicBucket
 
 
 class Region:
-    def __init__(self, members: Sequence[Sequence[Slot]], backend: str, groups: int) -> None:
-        self.buckets = [AdaCubicBucket(slots, groups) for slots in members]
+    def __init__(self, members: Sequence[Sequence[Slot]], backend: str) -> None:
+        self.buckets = [AdaCubicBucket(slots) for slots in members]
         self.buckets.sort(key=lambda bucket: bucket.home.type == "cpu")
         self.lead = self.buckets[0]  # its device takes the decisions
         self.devices = {bucket.device for bucket in self.buckets}
@@ -24,20 +24,21 @@ class Region:
             len(Control._fields) + POINTS, dtype=torch.float64, device=self.lead.home
         )
         self.control = Control.of(self.buffer)
-        narrow = any(bucket.dtype == torch.float32 for bucket in self.buckets)
-        self.tiny = 1e-30 if narrow else 1e-150
+        single = any(bucket.dtype == torch.float32 for bucket in self.buckets)
+        self.tiny = 1e-30 if single else 1e-150
 
         chosen = [backends.choose(backend, bucket.device) for bucket in self.buckets]
         if any(choice.name == "reference" for choice in chosen):  # it solves for all at once
             chosen = [backends.choose("reference", bucket.device) for bucket in self.buckets]
         partials = self.buffer.new_zeros(sum(b.tiling.tiles for b in self.buckets), POINTS)
         first = 0
-        for bucket, choice in zip(self.buckets, chosen, strict=True):
-            bucket.join(choice, self.buffer, partials, first)
+        for bucket in self.buckets:
+            bucket.join(self.buffer, self.control, partials, first)
             first += bucket.tiling.tiles
-        self.lead.peers = [weakref.proxy(bucket) for bucket in self.buckets]
+        bind(self.buckets, chosen)
+        # Where each parameter's probe is written, until its gradient takes that place.
         self.probe_of: dict[Tensor, Tensor] = {
-            slot.param: bucket.view(bucket.args.gradient, i)
+            slot.param: bucket.job.view(bucket.args.gradient, i)
             for bucket in self.buckets
             for i, slot in enumerate(bucket.slots)
         }
@@ -53,7 +54,7 @@ class Region:
             bucket.args.control.copy_(self.buffer)
 
     def decide(self, name: str) -> None:
-        """Runs a one-block pass over every bucket's records."""
+        """Runs a one-block pass over every bucket's tallies."""
         for bucket in self._remote:
             bucket.partials_there.copy_(bucket.args.partials)
         self.lead.run(name)
@@ -65,7 +66,11 @@ class Region:
         |s| changes no faster than the shift does, so a cell of ratio 1 + kappa is narrow enough.
         """
         cells = -2 * math.log(self.tiny) / math.log1p(kappa)
+        rounds = math.ceil(math.log(cells, POINTS - 1))
+        if len(self.buckets) == 1:
+            self.run("adacubic_bracket", *("adacubic_measure", "adacubic_narrow") * rounds)
+            return
         self.decide("adacubic_bracket")
-        for _ in range(math.ceil(math.log(cells, POINTS - 1))):
+        for _ in range(rounds):
             self.run("adacubic_measure")
             self.decide("adacubic_narrow")

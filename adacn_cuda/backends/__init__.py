@@ -7,9 +7,18 @@ from collections.abc import Callable
 import torch
 
 from . import native, reference, triton
-from .interface import Backend, Unavailable
+from .interface import Backend, Job, Launch, Unavailable
 
-__all__ = ["LOADERS", "Backend", "Unavailable", "check_name", "choose", "preferences"]
+__all__ = [
+    "LOADERS",
+    "Backend",
+    "Job",
+    "Launch",
+    "Unavailable",
+    "check_name",
+    "choose",
+    "preferences",
+]
 
 LOADERS: dict[str, Callable[[torch.device], Backend]] = {
     "cuda": native.load_cuda,

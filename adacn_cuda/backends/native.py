@@ -3,13 +3,14 @@
 import ctypes
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .interface import Backend, Launch, Unavailable
+from .. import records
+from .interface import Backend, Job, Launch, Unavailable, dtype_name
 
 
 def _why(otherwise: str) -> str:
@@ -21,11 +22,17 @@ def _why(otherwise: str) -> str:
 @functools.cache
 def _load() -> tuple[Any, str]:
     try:
-        return importlib.import_module("adacn_cuda._C"), ""
+        module = importlib.import_module("adacn_cuda._C")
     except ModuleNotFoundError:
         return None, _why("the compiled extension is not installed (`pip install .` builds it)")
     except ImportError as error:
         return None, f"the compiled extension does not load ({error}); reinstall the package"
+    if stale := records.disagreements(getattr(module, "declarations", {})):
+        return None, (
+            f"the compiled extension is stale: it was built from other sources, with another "
+            f"{stale[0]}; reinstall the package"
+        )
+    return module, ""
 
 
 def extension() -> Any:
@@ -41,19 +48,25 @@ def _require() -> Any:
 
 
 def backend(name: str, call: Callable[..., None]) -> Backend:
-    """`call` takes a pass, two dtype names, the blocks, and the addresses of args and table."""
+    """`call` takes the passes, three dtype names, and the addresses of args and table."""
 
-    def bind(bucket: Any) -> Launch:
-        words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in bucket.args]
+    def bind(job: Job[Any]) -> Launch:
+        words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in job.args]
         args = (ctypes.c_int64 * (1 + len(words)))(0, *words)  # the launcher fills in the table
-        weights, state = (str(t).removeprefix("torch.") for t in (bucket.dtype, bucket.state_dtype))
+        dtypes = {
+            gradients: [dtype_name(t) for t in (job.dtype, gradients, job.state_dtype)]
+            for gradients in (job.dtype, torch.float32)
+        }
 
-        def launch(bucket: Any, name: str, blocks: int) -> None:
-            call(name, weights, state, blocks, ctypes.addressof(args), bucket.table.sent.data_ptr())
+        def launch(passes: Sequence[tuple[str, int]]) -> None:
+            table = job.table  # by holding the job, this holds the memory that `args` points to
+            call(
+                passes, dtypes[table.gradient_dtype], ctypes.addressof(args), table.sent.data_ptr()
+            )
 
         return launch
 
-    return Backend(name, bind)
+    return Backend(name, lambda jobs: list(map(bind, jobs)), compiled=True)
 
 
 def load_cpu(device: torch.device, instruction_set: int = -1) -> Backend:
@@ -61,7 +74,7 @@ def load_cpu(device: torch.device, instruction_set: int = -1) -> Backend:
         raise Unavailable("it needs parameters on the CPU")
     module = _require()
     chosen = module.instruction_sets()[instruction_set]
-    return backend("cpu", lambda *args: module.launch_cpu(chosen, *args, torch.get_num_threads()))
+    return backend("cpu", lambda *args: module.launch_cpu(*args, chosen, torch.get_num_threads()))
 
 
 def load_cuda(device: torch.device) -> Backend:

@@ -3,73 +3,78 @@
 torch.distributed.checkpoint drops anything that is not in a group or in a parameter's state.
 """
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Size, Tensor
+from torch import Tensor
 
 from .options import Group
-from .sharding import is_dtensor, local, placed_like
+from .schema import Schema
 
-FORMAT_VERSION = 1
-
-
-def stamp(optimizer: str) -> Group:
-    return {"optimizer": optimizer, "format_version": FORMAT_VERSION}
+# Edits a group, and the state of its parameters, into what the next version would have saved.
+Migration = Callable[[Group, list[dict[str, Any]]], None]
 
 
-def _own_storage(value: Any) -> Any:
-    """The same memory, under a storage that ends where the tensor does.
+@dataclass(frozen=True)
+class Format:
+    optimizer: str
+    migrations: tuple[Migration, ...] = ()  # from version 1, from version 2, and so on
 
-    Given views, pickle and deepcopy would write out a whole flat buffer for every one of them.
-    """
-    if not isinstance(value, Tensor):
-        return value
-    if is_dtensor(value):
-        return placed_like(_own_storage(local(value)), value, value.shape)
-    if value._base is None:
-        return value
-    if not value.numel() or value.device.type not in ("cpu", "cuda"):
-        return value.clone()
-    start = int(value.storage_offset()) * value.itemsize
-    last = sum((n - 1) * stride for n, stride in zip(value.shape, value.stride(), strict=True))
-    storage = value.untyped_storage()[start : start + (last + 1) * value.itemsize]
-    return value.new_empty(0).set_(storage, 0, value.shape, value.stride())
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
 
+    def stamp(self) -> Group:
+        return {"optimizer": self.optimizer, "format_version": self.version}
 
-def export(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Plain dictionaries. Whatever else users have put in the state comes through as it is."""
-    return {
-        key: {k: _own_storage(v) for k, v in entry.items()} if isinstance(entry, dict) else entry
-        for key, entry in state.items()
-    }
+    def upgrade(self, groups: Sequence[Group], state: Mapping[Any, Any]) -> None:
+        """Brings a checkpoint of any released version to this one, in place."""
+        for group in groups:
+            if (source := group.get("optimizer", "another optimizer")) != self.optimizer:
+                raise ValueError(f"this checkpoint was saved by {source}, not by {self.optimizer}")
+            if (version := group.get("format_version")) not in range(1, self.version + 1):
+                raise ValueError(
+                    f"this checkpoint has format version {version}, and this release reads up to "
+                    f"version {self.version}; upgrade adacn-cuda"
+                )
+            entries = [state[key] for key in group.get("params", ()) if state.get(key)]
+            for migrate in self.migrations[group["format_version"] - 1 :]:
+                migrate(group, entries)
+            group.update(self.stamp())
 
-
-def check_groups(saved: Sequence[Group], current: Sequence[Group], optimizer: str) -> None:
-    sizes, expected = ([len(group["params"]) for group in groups] for groups in (saved, current))
-    for group in saved:
-        if group.get("optimizer") != optimizer:
-            source = group.get("optimizer", "another optimizer")
-            raise ValueError(f"this checkpoint was saved by {source}, not by {optimizer}")
-        if group.get("format_version") != FORMAT_VERSION:
+    def read(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A checkpoint in this version. It shares its tensors with `saved`, and nothing else."""
+        if not {"state", "param_groups"} <= saved.keys():
             raise ValueError(
-                f"this checkpoint has format version {group.get('format_version')}, and this "
-                f"release reads version {FORMAT_VERSION}; upgrade adacn-cuda"
+                "this is not an optimizer's state_dict: it needs state and param_groups"
             )
+        groups = [dict(group) for group in saved["param_groups"]]
+        state = {k: dict(e) if isinstance(e, Mapping) else e for k, e in saved["state"].items()}
+        self.upgrade(groups, state)
+        return {**saved, "param_groups": groups, "state": state}
+
+
+def entries_of(saved: Mapping[str, Any], groups: Sequence[Group], schema: Schema) -> dict[Any, Any]:
+    """The checkpoint's state, checked, and keyed by the parameters of `groups`."""
+    sizes, expected = ([len(g["params"]) for g in side] for side in (saved["param_groups"], groups))
     if sizes != expected:
         raise ValueError(
             f"the checkpoint's parameter groups have sizes {sizes} but the optimizer's have "
             f"{expected}; create the optimizer with the groups that it was saved with"
         )
-
-
-def check_entry(entry: Mapping[str, Any], shapes: Mapping[str, Size], what: str) -> None:
-    for key, shape in shapes.items():
-        if key not in entry:
-            raise ValueError(f"{what} has no {key!r}")
-        if (found := torch.as_tensor(entry[key]).shape) != shape:
-            raise ValueError(
-                f"{what} has {key!r} of shape {tuple(found)} where {tuple(shape)} is needed; it "
-                "belongs to another model. After resizing a parameter, `del optimizer.state[p]`"
-            )
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    params = (param for group in groups for param in group["params"])
+    owners: dict[Any, Tensor] = dict(zip(keys, params, strict=True))
+    ours, entries = {buffer.name for buffer in schema.buffers}, {}
+    for key, entry in saved["state"].items():
+        if key not in owners:  # the user's own
+            entries[key] = copy.deepcopy(entry)
+        elif entry:
+            schema.check_whole(entry, owners[key], f"the checkpoint of parameter {key}")
+            entries[owners[key]] = {
+                name: value if name in ours else copy.deepcopy(value)
+                for name, value in entry.items()
+            }
+    return entries

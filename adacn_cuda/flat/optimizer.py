@@ -1,44 +1,49 @@
 """What both optimizers share: keeping flat buffers in step with groups, parameters and state."""
 
-import copy
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from torch import Size, Tensor
+import torch.distributed as dist
+from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import backends
+from ..devices import capturing
 from ..monitor import SkipMonitor
 from . import checkpoint, options
-from .buckets import Bucket
+from .bucket import Bucket
 from .options import Group
-from .sharding import local, local_like
+from .schema import Schema
 from .slots import Slot, check_no_overlap, describe
-from .state import State, watch
-from .table import capturing
+from .state import State
 
-B = TypeVar("B", bound=Bucket)
+B = TypeVar("B", bound=Bucket[Any])
 
 
 class FlatOptimizer(Optimizer, Generic[B]):
-    NAME: ClassVar[str]
+    FORMAT: ClassVar[checkpoint.Format]
     SKIP_MESSAGE: ClassVar[str]
+    _known: set[int]  # the identities of the parameters
+    _group: "dist.ProcessGroup | None" = None
+    _group_known = False  # whether it was named, or found not to be needed
 
     def __init__(self, params: ParamsT, defaults: Group, backend: str, **fixed: Any) -> None:
         backends.check_name(backend)
         self._fixed = {"backend": backend, **fixed}  # options that checkpoints leave alone
-        self._monitor = SkipMonitor(self.SKIP_MESSAGE)
         self._start_empty()
         self._check_groups([defaults])
         self._constructed = False
-        super().__init__(params, defaults | checkpoint.stamp(self.NAME))
+        super().__init__(params, defaults | self.FORMAT.stamp())
         self._constructed = True
         self._sync()
 
     # What a subclass provides.
+
+    def _schema(self) -> Schema:
+        raise NotImplementedError
 
     def _check_groups(self, groups: Sequence[Group]) -> object:
         raise NotImplementedError
@@ -50,23 +55,32 @@ class FlatOptimizer(Optimizer, Generic[B]):
     def _check_slot(self, slot: Slot) -> None:
         raise NotImplementedError
 
-    def _state_shapes(self, param: Tensor) -> dict[str, Size]:
-        raise NotImplementedError
-
     def _make_buckets(self, members: list[list[Slot]]) -> list[B]:
         raise NotImplementedError
 
     def _skipped(self) -> Tensor:
         raise NotImplementedError
 
+    def _started(self) -> bool:
+        """Whether any step has been counted. It waits for the device."""
+        raise NotImplementedError
+
     def _bucket_key(self, slot: Slot) -> Hashable:
         return slot.device, slot.dtype, slot.sharding
 
-    def _shared_state(self, entries: Sequence[dict[str, Any]]) -> dict[str, Tensor]:
-        """Adopts, from these entries, the state that every parameter repeats."""
+    def _initial_state(self) -> Mapping[str, float]:
+        """The buffers that do not start at 0."""
         return {}
 
     # The public interface.
+
+    @property
+    def state(self) -> Any:
+        return self._state.open()
+
+    @state.setter
+    def state(self, entries: dict[Any, Any]) -> None:
+        self._state.replace(entries)
 
     @property
     def backend(self) -> str:
@@ -81,26 +95,45 @@ class FlatOptimizer(Optimizer, Generic[B]):
         self._sync()
         return self._skipped().long() if self._buckets else torch.tensor(0)
 
+    def set_process_group(self, group: "dist.ProcessGroup | None") -> None:
+        """Names the ranks that take each step together, or with None says that this one is alone.
+
+        For AdaCN they hold the other parts of the model, and for AdaCubic the rest of the batch.
+        """
+        if not (group is None or isinstance(group, dist.ProcessGroup)):
+            raise TypeError(
+                f"group must be a ProcessGroup with this rank in it, or None: {group!r}"
+            )
+        self._group, self._group_known = group, True
+
     def add_param_group(self, param_group: Group) -> None:
+        """Takes time for this group alone. The buffers grow when they are next needed."""
+        groups = self.param_groups
         if isinstance(param_group, dict):
-            options.check_keys(param_group, self.defaults.keys(), self.NAME)
+            options.check_keys(param_group, self.defaults.keys(), self.FORMAT.optimizer)
             if self._constructed:  # these may have been edited or loaded since
                 for name in self._common_options():
-                    param_group.setdefault(name, self.param_groups[0][name])
-        super().add_param_group(param_group)
+                    param_group.setdefault(name, groups[0][name])
+        self.param_groups = [group | {"params": []} for group in groups[:1]]
         try:
-            self._check_groups([self.param_groups[0], param_group])
-            if self._constructed:
-                self._sync()
-        except Exception:
-            self.param_groups.pop()
-            raise
+            super().add_param_group(param_group)  # which would look through every parameter
+        finally:
+            self.param_groups = groups
+        self._check_groups([*groups[:1], param_group])
+        added = set(map(id, param_group["params"]))
+        if not added.isdisjoint(self._known) and not added.isdisjoint(map(id, self._params())):
+            raise ValueError("some parameters appear in more than one parameter group")
+        if self._constructed:
+            self._describe([param_group], {}, len(self._known))
+        self._known |= added
+        groups.append(param_group)
 
     def state_dict(self) -> dict[str, Any]:
         def export(_: Optimizer, saved: dict[str, Any]) -> None:
-            saved["state"] = checkpoint.export(saved["state"])
+            saved["state"] = self._state.export(saved["state"])
 
         self._sync()
+        self._fresh = not self._started()
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
 
@@ -110,7 +143,13 @@ class FlatOptimizer(Optimizer, Generic[B]):
         before = self.param_groups
 
         def withhold(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            entries.update(self._check_checkpoint(saved))
+            saved = self.FORMAT.read(saved)
+            entries.update(checkpoint.entries_of(saved, self.param_groups, self._schema()))
+            try:
+                self._check_groups(saved["param_groups"])
+            except KeyError as missing:
+                raise ValueError(f"the checkpoint's groups have no {missing}") from None
+            self._describe(self.param_groups, entries)
             return {**saved, "state": {}}  # torch would cast it all to the parameters' dtypes
 
         def adopt(_: Optimizer) -> None:
@@ -119,9 +158,10 @@ class FlatOptimizer(Optimizer, Generic[B]):
                     if isinstance(value, Tensor) and key in self.defaults:  # graphs may follow it
                         value.detach().fill_(float(new[key]))
                         new[key] = value
-            self.state = defaultdict(dict, entries)
+            self.state = entries
             self._sync()
-            self._monitor = self._fresh_monitor()
+            self._fresh = not self._started()
+            self._monitor = SkipMonitor(self.SKIP_MESSAGE, known=self.skipped.item())
 
         with (
             self.register_load_state_dict_pre_hook(withhold),
@@ -131,67 +171,46 @@ class FlatOptimizer(Optimizer, Generic[B]):
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync()
-        state = defaultdict(dict, checkpoint.export(self.state))
         return {
             **super().__getstate__(),
-            "state": state,
+            "state": defaultdict(dict, self._state.export(self.state)),
             "_fixed": self._fixed,
-            "_monitor": self._fresh_monitor(),
+            "_monitor": SkipMonitor(self.SKIP_MESSAGE, known=self.skipped.item()),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
         if "_fixed" in state:  # unpickling, as opposed to load_state_dict
             self._start_empty()
-            self._constructed = True
+            self._constructed, self._known = (
+                True,
+                {id(p) for g in state["param_groups"] for p in g["params"]},
+            )
+            self.FORMAT.upgrade([state["defaults"], *state["param_groups"]], state["state"])
+        super().__setstate__({key: value for key, value in state.items() if key != "state"})
+        self.state = state["state"]
 
     # Keeping in step.
 
     def _start_empty(self) -> None:
+        self._state = State()
+        self._monitor = SkipMonitor(self.SKIP_MESSAGE)
         self._buckets: list[B] = []
         self._retired: list[B] = []  # replaced, but a CUDA graph may still write to them
         self._layout: object = None
-        self._members: list[list[Tensor]] = []
+        self._members: list[list[Tensor]] | None = None  # None forces a rebuild
         self._stateless: list[Tensor] = []
-        self._watched: State | None = None
-        self._generation = 0
+        self._known = set()
+        self._fresh = False  # whether a state_dict of no steps may be out, which must stay so
 
-    def _drop_buffers(self) -> None:
-        for slot in (slot for bucket in self._buckets for slot in bucket.slots):
-            for key in self._state_shapes(slot.param):
-                del self.state[slot.param][key]
-        self._buckets, self._layout = [], None
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
 
-    def _fresh_monitor(self) -> SkipMonitor:
-        return SkipMonitor(self.SKIP_MESSAGE, known=self.skipped.item())
-
-    def _check_checkpoint(self, saved: dict[str, Any]) -> dict[Any, Any]:
-        if not {"state", "param_groups"} <= saved.keys():
-            raise ValueError(
-                "this is not an optimizer's state_dict: it needs state and param_groups"
-            )
-        checkpoint.check_groups(saved["param_groups"], self.param_groups, self.NAME)
-        try:
-            self._check_groups(saved["param_groups"])
-        except KeyError as missing:
-            raise ValueError(f"the checkpoint's groups have no {missing}") from None
-        keys = (key for group in saved["param_groups"] for key in group["params"])
-        params = (param for group in self.param_groups for param in group["params"])
-        owners = dict(zip(keys, params, strict=True))
-        entries = {}
-        for key, entry in saved["state"].items():
-            if key not in owners:  # the user's own
-                entries[key] = copy.deepcopy(entry)
-            if key not in owners or not entry:
-                continue
-            shapes = self._state_shapes(owners[key])
-            checkpoint.check_entry(entry, shapes, f"the checkpoint of parameter {key}")
-            entries[owners[key]] = {
-                name: value if name in shapes else copy.deepcopy(value)
-                for name, value in entry.items()
-            }
-        self._describe(entries)
-        return entries
+    def _begin_step(self) -> None:
+        self._sync()
+        if self._fresh:
+            with torch.inference_mode(False):
+                self._state.detach_exports()
+            self._fresh = False
 
     def _sync(self) -> None:
         """Makes the buffers match whatever has happened to groups, parameters or state."""
@@ -199,30 +218,28 @@ class FlatOptimizer(Optimizer, Generic[B]):
             with torch.inference_mode(False), torch.no_grad():
                 self._rebuild()
 
-    def _state_in_sync(self) -> bool:
-        same = self.state is self._watched and len(self.param_groups) == len(self._members)
-        return same and not self.state.edits.pending  # type: ignore[attr-defined]
-
     def _in_sync(self) -> bool:
-        if not self._state_in_sync():
+        if self._members is None or len(self.param_groups) != len(self._members):
             return False
         for group, members in zip(self.param_groups, self._members, strict=True):
             if len(group["params"]) != len(members) or not all(map(is_, group["params"], members)):
                 return False
         if any(param.requires_grad or param.grad is not None for param in self._stateless):
             return False
-        return all(bucket.table.in_place() for bucket in self._buckets)
+        return all(bucket.table.in_place() for bucket in self._buckets) and not self._state.edited()
 
-    def _describe(self, state: dict[Tensor, Any]) -> tuple[list[Slot], list[Tensor]]:
+    def _describe(
+        self, groups: Sequence[Group], state: dict[Any, Any], first: int = 0
+    ) -> tuple[list[Slot], list[Tensor]]:
         """A slot for each parameter that trains or has state. Frozen ones cost no memory."""
         slots, stateless, position = [], [], 0
         seen: set[int] = set()
-        for index, group in enumerate(self.param_groups):
+        for index, group in enumerate(groups):
             for param in group["params"]:
                 if id(param) in seen:
                     continue
                 if param.requires_grad or param.grad is not None or state.get(param):
-                    slots.append(describe(param, index, len(seen), position))
+                    slots.append(describe(param, index, first + len(seen), position))
                     self._check_slot(slots[-1])
                     position += param.numel()
                 else:
@@ -232,43 +249,28 @@ class FlatOptimizer(Optimizer, Generic[B]):
         return slots, stateless
 
     def _rebuild(self) -> None:
-        slots, stateless = self._describe(self.state)
+        slots, stateless = self._describe(self.param_groups, self.state)
         if any(capturing(slot.device) for slot in slots):
             raise RuntimeError("the parameters have changed; take one eager step before capturing")
+        schema = self._schema()
         for slot in slots:
             if entry := self.state.get(slot.param):
-                shapes = {k: s for k, s in self._state_shapes(slot.param).items() if k in entry}
-                checkpoint.check_entry(entry, shapes, f"the state of parameter {slot.ordinal}")
+                schema.check_shapes(entry, slot.param, f"the state of parameter {slot.ordinal}")
 
-        layout = slots, list(map(self._bucket_key, slots)), len(self.param_groups)
-        if layout == self._layout:
-            for bucket in self._buckets:
-                bucket.table.locate()
-        else:
+        self._members = None  # until the end
+        layout = slots, list(map(self._bucket_key, slots))
+        if layout != self._layout:
             members = defaultdict(list)
-            for slot in slots:
-                members[self._bucket_key(slot)].append(slot)
+            for slot, key in zip(*layout, strict=True):
+                members[key].append(slot)
             buckets = self._make_buckets(list(members.values()))
             self._retired += [bucket for bucket in self._buckets if bucket.table.captured]
             self._buckets, self._layout = buckets, layout
-        self._adopt_state()
-        self._members = [list(group["params"]) for group in self.param_groups]
-        self._stateless = stateless
-        self._generation += 1
-
-    def _adopt_state(self) -> None:
-        """Copies `self.state` into the buffers, and replaces it with views of them."""
-        entries = dict(self.state)
-        shared = self._shared_state([e for key, e in entries.items() if isinstance(key, Tensor)])
+        views: dict[Tensor, dict[str, Tensor]] = {}
         for bucket in self._buckets:
-            for i, slot in enumerate(bucket.slots):
-                entry, views = entries.get(slot.param, {}), bucket.state(i)
-                for key, view in views.items():
-                    source = entry.get(key)
-                    if source is None or (isinstance(source, Tensor) and source.is_meta):
-                        local(view).zero_()
-                    else:
-                        source = source if isinstance(source, Tensor) else view.new_tensor(source)
-                        local(view).copy_(local_like(source, view))
-                entries[slot.param] = {**entry, **views, **shared}
-        self.state = self._watched = watch(entries)
+            if not bucket.table.in_place():
+                bucket.table.locate()
+            views |= {slot.param: bucket.state(i) for i, slot in enumerate(bucket.slots)}
+        self._state.adopt(views, self._initial_state())
+        self._stateless, self._known = stateless, set(map(id, self._params()))
+        self._members = [list(group["params"]) for group in self.param_groups]

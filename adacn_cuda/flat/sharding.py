@@ -1,12 +1,13 @@
 """Parameters that are DTensors: their local parts, and sums over the ranks that share them."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
-import torch.distributed as dist
 from torch import Size, Tensor
+
+from . import ranks
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -45,7 +46,7 @@ class Sharding:
 
     def all_reduce(self, tensor: Tensor) -> None:
         for dim in self.dims:
-            dist.all_reduce(tensor, group=self.mesh.get_group(dim))
+            ranks.all_reduce(tensor, self.mesh.get_group(dim))
 
 
 def sharding_of(param: Tensor) -> Sharding | None:
@@ -77,10 +78,14 @@ def first_index(param: Tensor) -> int:
 
 
 def placed_like(part: Tensor, param: Tensor, shape: Size) -> Tensor:
-    """Wraps this rank's `part` of a tensor that is cut as `param` is."""
+    """Wraps this rank's `part` of a tensor that is cut as `param` is, without copying it.
+
+    `DTensor.from_local` would move a part that is offloaded to the CPU to the mesh's device.
+    """
     if not is_dtensor(param):
         return part
+    spec: Any = param._spec
     stride = torch.empty(shape, device="meta").stride()
-    return type(param).from_local(
-        part, param.device_mesh, param.placements, shape=shape, stride=stride
-    )
+    meta = spec.tensor_meta._replace(shape=shape, stride=stride, dtype=part.dtype)
+    kind: Any = type(param)
+    return kind(part, replace(spec, tensor_meta=meta), requires_grad=False)

@@ -1,5 +1,6 @@
 """What the kernels need to know about each parameter, and which parameters they refuse."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -46,8 +47,8 @@ class Slot:
         layout = CHANNELS_LAST[len(self.shape)] if self.channels_last else torch.contiguous_format
         return tensor.is_contiguous(memory_format=layout) and not tensor.is_neg()
 
-    def stage(self, tensor: Tensor) -> Tensor:
-        flat = torch.empty(self.numel, dtype=self.dtype, device=self.device)
+    def stage(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        flat = torch.empty(self.numel, dtype=dtype, device=self.device)
         return self.arrange(flat).copy_(tensor.detach())
 
 
@@ -148,3 +149,17 @@ def _share_elements(cluster: Sequence[Slot]) -> bool:
         marks.as_strided(shape, strides, start).fill_(True)
         total += prod(shape)
     return int(marks.count_nonzero()) < total
+
+
+def fingerprint(slots: Sequence[Slot]) -> str:
+    """Equal on ranks that hold the same parameters, or shards of them. It waits for the device."""
+    sums: dict[Sharding | None, Tensor] = {}
+    for slot in slots:
+        bits = local(slot.param).detach().flatten()[:256].float().view(torch.int32)
+        total = sums.setdefault(slot.sharding, torch.zeros((), dtype=torch.int64, device="cpu"))
+        total += bits.sum().cpu()
+    for sharding, total in sums.items():
+        if sharding:
+            sharding.all_reduce(total)
+    facts = [tuple(slot.param.shape) for slot in slots], [int(total) for total in sums.values()]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

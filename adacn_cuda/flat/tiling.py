@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..records import THREADS, TILE, Entry
+from ..records import THREADS, TILE, Entry, Range
 from .sharding import first_index
 from .slots import Slot
 
@@ -47,7 +47,9 @@ def _tiles(rows: Rows, lanes: int) -> int:
 class Tiling:
     """Tiles of split rows come first, so that the dot pass is a launch over a prefix."""
 
-    def __init__(self, slots: Sequence[Slot], rows: Sequence[Rows]) -> None:
+    def __init__(self, slots: Sequence[Slot], rows: Sequence[Rows], groups: Sequence[int]) -> None:
+        """`groups` are those in the table, in its order."""
+        place_of = {group: place for place, group in enumerate(groups)}
         lanes = [
             THREADS if r.split else _lanes(r.width, slot.dtype)
             for slot, r in zip(slots, rows, strict=True)
@@ -63,17 +65,21 @@ class Tiling:
             self.tiles += counts[i]
         self.split_tiles = sum(count for count, r in zip(counts, rows, strict=True) if r.split)
 
-        self.ranges = [(first_tiles[i], counts[i], i) for i in range(len(slots))]
+        self.ranges = [Range(first_tiles[i], counts[i], i) for i in range(len(slots))]
         self.entries: list[Entry] = []
         self.size = self.rows = 0
         for i, (slot, r) in enumerate(zip(slots, rows, strict=True)):
             chunks = max(ceil_div(r.width, TILE), 1) if r.split else 0
             first_range = i if r.whole else len(self.ranges)
             if r.split and not r.whole:
-                self.ranges += [(first_tiles[i] + k * chunks, chunks, i) for k in range(r.count)]
+                self.ranges += [
+                    Range(first_tiles[i] + k * chunks, chunks, i) for k in range(r.count)
+                ]
             window = max(slot.shape[2:].numel(), 1)
             self.entries.append(
                 Entry(
+                    *_divisor(slot.shape[1] if slot.channels_last else 1),
+                    *_divisor(window if slot.channels_last else 1),
                     self.size,
                     r.count,
                     r.width,
@@ -82,13 +88,11 @@ class Tiling:
                     lanes[i],
                     self.rows,
                     first_range,
-                    slot.group,
+                    place_of[slot.group],
                     slot.ordinal,
                     first_index(slot.param),
                     slot.position,
                     window,
-                    *_divisor(slot.shape[1] if slot.channels_last else 1),
-                    *_divisor(window if slot.channels_last else 1),
                 )
             )
             self.size += ceil_div(slot.numel, ALIGNMENT) * ALIGNMENT

@@ -1,4 +1,4 @@
-// The records of AdaCN's passes. adacn_cuda/records.py lists the same fields in the same order.
+// The records of AdaCN's passes.
 #pragma once
 
 #include "../tiles.h"
@@ -6,35 +6,32 @@
 
 namespace fused::adacn {
 
-constexpr int kRecord = 4;  // doubles per tile in `partials`, and per range in `sums`
+constexpr int kTallySize = 4;  // doubles per tile in `partials`, and per range in `sums`
 
 struct Settings {
-  double grad_scale, found_inf, max_grad_norm;
+  FIELDS(double grad_scale, found_inf, max_grad_norm;)
 };
 struct Group {
-  double lr, beta1, beta2, eps, rho, theta, weight_decay, decoupled, maximize;
-};
-struct Scalars {
-  double step, last_norm_sq, skipped;
+  FIELDS(double lr, beta1, beta2, eps, rho, theta, weight_decay, decoupled, maximize;)
 };
 // Over the tensors that have a gradient. After the norm pass, `dot` is g.g.
 struct Totals {
-  double dot, fourth, slope, last_norm_sq;
+  FIELDS(double dot, fourth, slope, last_norm_sq;)
 };
 // Tiles to be summed. Range i < tensors covers tensor i; each later one covers a long row.
 struct Range {
-  int64_t first_tile, tiles, tensor;
+  FIELDS(int64_t first_tile, tiles, tensor;)
 };
 
 struct Args : Tiling {
-  const Range* ranges;
-  int64_t range_count, global_scope;
-  double *partials, *sums;
-  Totals* totals;
-  Scalars* scalars;
-  void* steps;
-  void *last_scale, *last_slope;  // per segment
-  void *exp_avg, *exp_avg_sq, *curvature;
+  FIELDS(const Range* ranges;
+         int64_t range_count, global_scope;
+         double *partials, *sums;
+         Totals* totals;
+         void* constants;                         // per tensor: its Step
+         void *exp_avg, *exp_avg_sq, *curvature;  // per element
+         void *last_scale, *last_slope;           // per segment
+         double *step, *last_norm_sq, *skipped;)  // per tensor
 
   KERNEL_FN const Settings& settings() const {
     return *reinterpret_cast<const Settings*>(table + 2 * tensors);
@@ -46,7 +43,7 @@ struct Args : Tiling {
 };
 
 // One tile, with its operands typed and its element functions bound.
-template <class W, class S>
+template <class W, class G, class S>
 struct Work : Tile {
   using A = Wide<W>;
   const Args& args;
@@ -54,7 +51,7 @@ struct Work : Tile {
   const Step<A> step;
   const Order& order;  // a copy would cost registers that the update cannot spare
   W* const x;
-  const W* const g;
+  const G* const g;
   S *const m, *const v, *const b;
   const A shift;
   const uint32_t key, first_index;
@@ -63,16 +60,16 @@ struct Work : Tile {
       : Tile(tile),
         args(a),
         entry(a.entries[tensor]),
-        step(static_cast<const Step<A>*>(a.steps)[tensor]),
-        order(entry.order),
+        step(static_cast<const Step<A>*>(a.constants)[tensor]),
+        order(entry),
         x(a.pointer<W>(0, tensor)),
-        g(a.pointer<W>(1, tensor)),
+        g(a.pointer<G>(1, tensor)),
         m(static_cast<S*>(a.exp_avg) + entry.offset),
         v(static_cast<S*>(a.exp_avg_sq) + entry.offset),
         b(static_cast<S*>(a.curvature) + entry.offset),
-        shift(step.half_rho * std::sqrt(A(a.global_scope ? a.totals->last_norm_sq
-                                                         : a.scalars[tensor].last_norm_sq))),
-        key(random_bits(random_bits(0, entry.ordinal), int64_t(a.scalars[tensor].step))),
+        shift(step.half_rho *
+              std::sqrt(A(a.global_scope ? a.totals->last_norm_sq : a.last_norm_sq[tensor]))),
+        key(random_bits(random_bits(0, entry.ordinal), int64_t(a.step[tensor]))),
         first_index(entry.first_index) {}
 
   KERNEL_FN A& last_scale(int r) const {
@@ -90,7 +87,7 @@ struct Work : Tile {
 
   // A split row, from the sums of the dot pass.
   KERNEL_FN Segment<A> split_segment() const {
-    const double* sums = args.sums + (entry.first_range + row) * kRecord;
+    const double* sums = args.sums + (entry.first_range + row) * kTallySize;
     const Totals all =
         args.global_scope ? *args.totals : Totals{sums[kDot], sums[kFourth], last_slope(0)};
     return Segment<A>::solve(all.dot - all.slope, all.fourth, step.eps);

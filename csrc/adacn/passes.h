@@ -8,7 +8,7 @@
 namespace fused::adacn {
 
 // Per tile: the sum of squares of the finite gradients, in double so that it cannot overflow.
-template <class W>
+template <class G>
 struct Norm {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
@@ -22,11 +22,19 @@ struct Norm {
       };
       const Slice all{tile.slice.start, tile.rows * tile.slice.count};
       squares = block.reduce(
-          block.template map<Squares>(all, add, args.pointer<const W>(1, tile.tensor)));
+          block.template map<Squares>(all, add, args.pointer<const G>(1, tile.tensor)));
     }
-    if (block.leads()) squares.write(args.partials + block.index * kRecord);
+    if (block.leads()) squares.write(args.partials + block.index * kTallySize);
   }
 };
+
+KERNEL_FN bool usable(const Settings& settings, const Group& group) {
+  constexpr double kBelowOne = 1 - 0x1p-53;
+  return in_range(group.lr) && in_range(group.beta1, kBelowOne) &&
+         in_range(group.beta2, kBelowOne) && in_range(group.eps) && in_range(group.rho) &&
+         in_range(group.theta) && group.theta > 0 && in_range(group.weight_decay) &&
+         settings.max_grad_norm > 0;
+}
 
 // Per tensor: this step's constants, so that no tile spends time on pow().
 template <class A>
@@ -42,29 +50,35 @@ struct Prepare {
         const double norm = std::sqrt(args.totals->dot) / settings.grad_scale;
         factor *= smaller(settings.max_grad_norm / (norm + 1e-6), 1.0);
       }
-      const double k = args.scalars[tensor].step + 1;
+      if (!usable(settings, group)) factor = NAN;  // which skips every segment, and counts it
+      const double k = args.step[tensor] + 1;
       const double scale =  // eq. 15
           group.lr * std::sqrt(1 - std::pow(group.beta2, k)) / (1 - std::pow(group.beta1, k));
-      static_cast<Step<A>*>(args.steps)[tensor] = {
-          A(factor), A(group.decoupled ? 0 : group.weight_decay),
-          // A NaN in a tensor hyperparameter, which the host cannot refuse, reaches the weights
-          // here.
-          A((group.decoupled ? group.lr * group.weight_decay : 0) + 0 * (scale + group.rho)),
-          A(group.beta1), A(1 - group.beta1), A(group.beta2), A(1 - group.beta2), A(group.eps),
-          A(group.rho / 2), A(group.theta), A(scale)};
+      static_cast<Step<A>*>(args.constants)[tensor] = {
+          A(factor),
+          A(group.decoupled ? 0 : group.weight_decay),
+          A(group.decoupled ? group.lr * group.weight_decay : 0),
+          A(group.beta1),
+          A(1 - group.beta1),
+          A(group.beta2),
+          A(1 - group.beta2),
+          A(group.eps),
+          A(group.rho / 2),
+          A(group.theta),
+          A(scale)};
     });
   }
 };
 
 // Per tile of a split row: the secant sums.
-template <class W, class S>
+template <class W, class G, class S>
 struct Dot {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Tile tile = args.tile(block.index);
     Secant<Wide<W>> sums;
     if (args.moves(tile.tensor)) {
-      const Work<W, S> work(args, tile);
+      const Work<W, G, S> work(args, tile);
       const auto scale = work.last_scale(0);
       const auto add = [&](auto, auto& partial, auto x, auto g, auto m, auto v) {
         add_secant(work.step, displacement(scale, m, v), partial, x, g);
@@ -72,18 +86,18 @@ struct Dot {
       sums = block.reduce(block.template map<Secant<Wide<W>>>(tile.slice, add, work.decayed(),
                                                               work.g, in(work.m), in(work.v)));
     }
-    if (block.leads()) sums.write(args.partials + block.index * kRecord);
+    if (block.leads()) sums.write(args.partials + block.index * kTallySize);
   }
 };
 
-// Per range: the sum of its tiles' records.
+// Per range: the sum of its tiles' tallies.
 struct Reduce {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Range range = args.ranges[block.index];
-    const auto sums = combine_records<Tally<double, 3>, kRecord>(
-        block, args.partials + range.first_tile * kRecord, range.tiles);
-    if (block.leads()) sums.write(args.sums + block.index * kRecord);
+    const auto sums = combine_tallies<Tally<double, 3>, kTallySize>(
+        block, args.partials + range.first_tile * kTallySize, range.tiles);
+    if (block.leads()) sums.write(args.sums + block.index * kTallySize);
   }
 };
 
@@ -95,11 +109,11 @@ struct Total {
     Tally<double, 4> sums;
     block.each(args.tensors, [&](int64_t tensor) {
       if (!args.active(tensor)) return;
-      sums.add(0, args.sums[tensor * kRecord + kDot]);
+      sums.add(0, args.sums[tensor * kTallySize + kDot]);
       if (!args.global_scope) return;
-      sums.add(1, args.sums[tensor * kRecord + kFourth]);
+      sums.add(1, args.sums[tensor * kTallySize + kFourth]);
       sums.add(2, static_cast<const A*>(args.last_slope)[args.entries[tensor].first_row]);
-      sums.add(3, args.scalars[tensor].last_norm_sq);
+      sums.add(3, args.last_norm_sq[tensor]);
     });
     sums = block.reduce(sums);
     const double last_norm_sq = smaller(sums.at[3], kCurvatureLimit * kCurvatureLimit);
@@ -108,14 +122,14 @@ struct Total {
 };
 
 // Per tile: everything else in the step.
-template <class W, class S>
+template <class W, class G, class S>
 struct Update {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Tile tile = args.tile(block.index);
     Outcome<Wide<W>> outcome;
-    if (args.moves(tile.tensor)) outcome = update_tile(block, Work<W, S>(args, tile));
-    if (block.leads()) outcome.write(args.partials + block.index * kRecord);
+    if (args.moves(tile.tensor)) outcome = update_tile(block, Work<W, G, S>(args, tile));
+    if (block.leads()) outcome.write(args.partials + block.index * kTallySize);
   }
 };
 
@@ -128,20 +142,19 @@ struct Commit {
       const int64_t tensor = args.ranges[range].tensor;
       if (!args.moves(tensor)) return;
       const Entry& entry = args.entries[tensor];
-      const double* sums = args.sums + range * kRecord;
+      const double* sums = args.sums + range * kTallySize;
       double skipped = sums[kSkipped];
       if (entry.chunks && range >= entry.first_range) {  // this range is one split segment
         const int64_t row = entry.first_row + range - entry.first_range;
         remember(static_cast<A*>(args.last_scale)[row], static_cast<A*>(args.last_slope)[row],
-                 skipped > 0, static_cast<const Step<A>*>(args.steps)[tensor].scale,
+                 skipped > 0, static_cast<const Step<A>*>(args.constants)[tensor].scale,
                  A(sums[kSlope]));
         skipped = skipped > 0;  // each rank that holds a part of it has counted it
       }
       if (range != tensor) return;
-      Scalars& scalars = args.scalars[tensor];
-      scalars.step += 1;
-      scalars.last_norm_sq = smaller(sums[kSquares], kCurvatureLimit * kCurvatureLimit);
-      scalars.skipped += skipped;
+      args.step[tensor] += 1;
+      args.last_norm_sq[tensor] = smaller(sums[kSquares], kCurvatureLimit * kCurvatureLimit);
+      args.skipped[tensor] += skipped;
     });
   }
 };

@@ -1,4 +1,4 @@
-// The records of AdaCubic's passes. adacn_cuda/records.py lists the same fields in the same order.
+// The records of AdaCubic's passes.
 #pragma once
 
 #include "../tiles.h"
@@ -8,43 +8,43 @@ namespace fused::adacubic {
 constexpr int kPoints = 8;  // shifts tried in one pass; also the doubles per tile in `partials`
 
 struct Settings {
-  double eta1, eta2, alpha1, alpha2, kappa_easy, xi_min, xi_max, hessian_beta;
-  double probes;       // 0 on a step that keeps its Hessian estimate
-  double probe, adds;  // the current probe, and whether the sample already holds a product
-  double share;        // 1 / ranks
-  double noise;        // the loss's relative rounding noise
-  double tiny;         // the least scaled shift that the narrowest dtype handles
+  FIELDS(double eta1, eta2, alpha1, alpha2, kappa_easy, xi_min, xi_max, hessian_beta;
+         double probes;       // 0 on a step that keeps its Hessian estimate
+         double probe, adds;  // the current probe, and whether the sample already holds a product
+         double share;        // 1 / ranks
+         double noise;        // the loss's relative rounding noise
+         double tiny;)  // the least scaled shift that the narrowest dtype handles
 };
 struct Group {
-  double lr, weight_decay;
+  FIELDS(double lr, weight_decay;)
 };
 
 constexpr double kDone = 0, kSearch = 1, kLocate = 2;
 
 // The trust region and the state of the solve. It never leaves the device.
 struct Control {
-  double xi, step, seed, skipped;
-  double loss, trial_loss, ratio, radius, nu, accepted, passes;
-  double valid, stage;
-  double unit, norm;   // scales the gradient to this norm: 1, unless it is extreme
-  double base;         // the least H where g is not 0
-  double least;        // the least H
-  double may_fill;     // whether the first point is the least shift allowed, with `least` < 0
-  double shift;        // (lam + base) * unit * radius
-  double fill, pivot;  // the hard case: the missing share of radius^2, and its coordinate
+  FIELDS(double xi, step, seed, skipped;
+         double loss, trial_loss, ratio, radius, nu, accepted, passes;
+         double valid, stage;
+         double unit, norm;    // scales the gradient to this norm: 1, unless it is extreme
+         double base;          // the least H where g is not 0
+         double least;         // the least H
+         double may_fill;      // whether the first point is the least shift allowed, and least < 0
+         double shift;         // (lam + base) * unit * radius
+         double fill, pivot;)  // the hard case: the missing share of radius^2, and its coordinate
   double points[kPoints];
 };
 
 struct Args : Tiling {
-  Control* control;
-  double* partials;
-  const double* all_partials;  // of every bucket
-  int64_t all_tiles;
-  int32_t* moved;     // per tile: whether `sample` holds weights to go back to
-  double* estimates;  // per tensor: Hessian samples averaged so far
-  void* hessian;
-  void* gradient;  // holds each probe first
-  void* sample;    // the Hessian sample, then the new average, then the starting weights
+  FIELDS(Control* control;
+         double* partials;
+         const double* all_partials;  // of every bucket
+         int64_t all_tiles;
+         int32_t* moved;     // per tile: whether `sample` holds weights to go back to
+         double* estimates;  // per tensor: Hessian samples averaged so far
+         void* hessian;
+         void* gradient;  // holds each probe first
+         void* sample;)  // the Hessian sample, then the new average, then the starting weights
 
   KERNEL_FN const Settings& settings() const {
     return *reinterpret_cast<const Settings*>(table + 3 * tensors);
@@ -65,7 +65,7 @@ struct Work : Tile {
   KERNEL_FN Work(const Args& args, int64_t index)
       : Tile(args.tile(index)),
         entry(args.entries[tensor]),
-        order(entry.order),
+        order(entry),
         decay(args.group(tensor).weight_decay),
         x(args.pointer<A>(0, tensor)),
         hessian(static_cast<A*>(args.hessian) + entry.offset),

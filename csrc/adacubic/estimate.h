@@ -72,7 +72,7 @@ struct Average {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Work<A> work(args, block.index);
-    const int64_t window = work.entry.window, stride = work.order.channels.value;
+    const int64_t window = work.entry.window, stride = work.order.channels;
     if (window == 1) return;
     const int64_t first = (work.slice.start + window - 1) / window;
     const int64_t end = (work.slice.start + work.slice.count + window - 1) / window;

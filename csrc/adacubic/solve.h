@@ -57,6 +57,8 @@ struct Survey {
       statistics = block.reduce(block.template map<Statistics>(
           work.slice, visit, in(work.gradient), weight == 1 ? nullptr : in(work.hessian),
           fresh ? in(work.sample) : nullptr, Out<A>{work.sample}));
+      const Group& group = args.group(work.tensor);
+      if (!in_range(group.lr) || !in_range(group.weight_decay)) statistics.at[kSquares] = NAN;
     }
     if (!block.leads()) return;
     statistics.write(args.partials + block.index * kPoints);
@@ -75,7 +77,7 @@ KERNEL_FN void spread_points(Control& c, double low, double high) {
 struct Bracket {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
-    const auto all = combine_records<Statistics, kPoints>(block, args.all_partials, args.all_tiles);
+    const auto all = combine_tallies<Statistics, kPoints>(block, args.all_partials, args.all_tiles);
     if (!block.leads()) return;
     Control& c = *args.control;
     const double tiny = args.settings().tiny, norm = std::sqrt(all.at[kSquares]);
@@ -117,7 +119,7 @@ struct Measure {
     const Work<A> work(args, block.index);
     const Slice slice{work.slice.start, args.active(work.tensor) ? work.slice.count : 0};
     const A decay = work.decay;
-    double* record = args.partials + block.index * kPoints;
+    double* tally = args.partials + block.index * kPoints;
 
     if (c.stage == kLocate) {
       First first;
@@ -128,7 +130,7 @@ struct Measure {
             0, work.entry.position + place + int32_t(work.order.logical(slice.start, i) - place));
       });
       first = block.reduce(first);
-      if (block.leads()) first.write(record);
+      if (block.leads()) first.write(tally);
       return;
     }
     const Scaled<A> scaled(c);
@@ -142,7 +144,7 @@ struct Measure {
     };
     const auto lengths = block.reduce(
         block.template map<Tally<A, kPoints>>(slice, visit, in(work.gradient), in(work.sample)));
-    if (block.leads()) lengths.write(record);
+    if (block.leads()) lengths.write(tally);
   }
 };
 
@@ -186,12 +188,12 @@ struct Narrow {
     const double stage = c.stage;  // the reductions' barriers keep this ahead of the write
     if (stage == kDone) return;
     if (stage == kLocate) {
-      const auto first = combine_records<First, kPoints>(block, args.all_partials, args.all_tiles);
+      const auto first = combine_tallies<First, kPoints>(block, args.all_partials, args.all_tiles);
       if (block.leads()) c.pivot = first.at[0], c.stage = kDone;
       return;
     }
     const auto lengths =
-        combine_records<Lengths, kPoints>(block, args.all_partials, args.all_tiles);
+        combine_tallies<Lengths, kPoints>(block, args.all_partials, args.all_tiles);
     if (!block.leads()) return;
     c.passes += 1;
     if (lengths.at[0] <= 1) {

@@ -70,7 +70,7 @@ struct Verdict {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const auto model =
-        combine_records<Model<double>, kPoints>(block, args.all_partials, args.all_tiles);
+        combine_tallies<Model<double>, kPoints>(block, args.all_partials, args.all_tiles);
     if (!block.leads()) return;
     Control& c = *args.control;
     const Settings& settings = args.settings();

@@ -41,8 +41,8 @@ struct RowBuffer {
   }
 };
 
-template <class W, class S, class A = Wide<W>>
-adacn::Outcome<A> update_short_rows(Block& block, const adacn::Work<W, S>& work, int first,
+template <class W, class G, class S, class A = Wide<W>>
+adacn::Outcome<A> update_short_rows(Block& block, const adacn::Work<W, G, S>& work, int first,
                                     int rows) {
   using namespace adacn;
   using Nothing = Tally<A, 0>;
@@ -79,7 +79,7 @@ adacn::Outcome<A> update_short_rows(Block& block, const adacn::Work<W, S>& work,
     update_element(work.step, segment, work.shift, work.noise(all, i), outcome, last, new_x, g,
                    new_m, new_v, new_b);
     const auto keep = [&](auto& old, auto updated) {
-      narrow(old, segment.skipped ? widen(old) : widen(updated), Like<V, uint32_t>{});
+      round_to(old, segment.skipped ? widen(old) : widen(updated), Like<V, uint32_t>{});
     };
     keep(x, new_x), keep(m, new_m), keep(v, new_v), keep(b, new_b);
     slope = segment.skipped ? V{} : outcome.at[kSlope];

@@ -9,8 +9,8 @@ namespace fused::cpu {
 constexpr int kPrefetchFrom = 2048;
 
 // Solves the secant equation of row r, and keeps its previous step so that it is derived only once.
-template <class W, class S, class A = Wide<W>>
-adacn::Segment<A> solve_row(Block& block, const adacn::Work<W, S>& work, int r, A* kept) {
+template <class W, class G, class S, class A = Wide<W>>
+adacn::Segment<A> solve_row(Block& block, const adacn::Work<W, G, S>& work, int r, A* kept) {
   const A scale = work.last_scale(r);
   const auto visit = [&](auto, auto& sums, auto& s, auto x, auto g, auto m, auto v) {
     s = adacn::displacement(scale, m, v);
@@ -23,8 +23,8 @@ adacn::Segment<A> solve_row(Block& block, const adacn::Work<W, S>& work, int r, 
 }
 
 // A split row has no `kept` step.
-template <class W, class S, class A = Wide<W>>
-adacn::Outcome<A> update_row(Block& block, const adacn::Work<W, S>& work, Slice row,
+template <class W, class G, class S, class A = Wide<W>>
+adacn::Outcome<A> update_row(Block& block, const adacn::Work<W, G, S>& work, Slice row,
                              adacn::Segment<A> segment, const A* kept) {
   const A scale = work.last_scale(0);
   const bool prefetch = kept && row.count >= kPrefetchFrom;
@@ -43,8 +43,8 @@ adacn::Outcome<A> update_row(Block& block, const adacn::Work<W, S>& work, Slice 
   return block.map<adacn::Outcome<A>>(row, visit, kept, work.x, work.g, work.m, work.v, work.b);
 }
 
-template <class W, class S, class A = Wide<W>>
-adacn::Outcome<A> update_tile(Block& block, const adacn::Work<W, S>& work) {
+template <class W, class G, class S, class A = Wide<W>>
+adacn::Outcome<A> update_tile(Block& block, const adacn::Work<W, G, S>& work) {
   using namespace adacn;
   const bool split = work.entry.chunks;
   Outcome<A> total;

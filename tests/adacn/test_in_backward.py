@@ -1,7 +1,14 @@
 """Stepping in the backward pass."""
 
+import copy
+import gc
+from functools import partial
+
 import pytest
 import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.helpers import SCOPES, assert_same, bowl, descend, params_of, snapshot
 
@@ -55,7 +62,155 @@ def test_stepping_in_the_backward_pass_refuses_what_needs_every_gradient(fast):
     scaler.scale(param.sum()).backward()
     assert optimizer.state[param]["step"] == 1
 
-    late = torch.amp.GradScaler(fast.device)  # only step() can notice one that comes later
-    late.scale(param.sum()).backward()
+    late, before = torch.amp.GradScaler(fast.device), snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        (late.scale(param.sum()) / 4 + late.scale([param.mean()])[0]).backward()
+    assert_same(snapshot(optimizer), before)
+    assert param.grad is None
+    param.grad = torch.ones_like(param)
     with pytest.raises(RuntimeError, match="GradScaler"):
         late.step(optimizer)
+    assert_same(snapshot(optimizer), before)
+
+
+def twins(fast):
+    model = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)).to(fast.device)
+    return model, copy.deepcopy(model), torch.randn(8, 4, device=fast.device)
+
+
+def chain(model, x):
+    return model[2](model[1](model[0](x).tanh()).tanh()).square().mean()
+
+
+def ordinary_step(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def test_another_optimizers_scaler_is_no_obstacle(fast):
+    model, other, x = twins(fast)
+    ours, theirs = fast.adacn(model.parameters()), torch.optim.SGD(other.parameters())
+    ours.step_in_backward()
+    scaler = torch.amp.GradScaler(fast.device)
+    for _ in range(2):
+        scaler.scale(chain(other, x)).backward()
+        chain(model, x).backward()
+        scaler.step(theirs), scaler.update()
+    assert [entry["step"] for entry in snapshot(ours)] == [2] * 6
+
+
+@pytest.mark.parametrize("how", ["frozen from the start", "frozen after a step", "added"])
+def test_a_layer_may_join_later(fast, how):
+    model, twin, x = twins(fast)
+    pair = []
+    for each in (model, twin):
+        each[0].requires_grad_(how == "frozen after a step")
+        pair.append(fast.adacn((each[1:] if how == "added" else each).parameters()))
+        ordinary_step(pair[-1], chain(each, x))
+        pair[-1].zero_grad()
+        each[0].requires_grad_(False)
+    pair[0].step_in_backward()
+    for k in range(5):
+        for each, optimizer in zip((model, twin), pair, strict=True) if k == 2 else ():
+            each[0].requires_grad_(True)
+            if how == "added":
+                optimizer.add_param_group({"params": each[0].parameters()})
+        chain(model, x).backward()
+        assert all(p.grad is None for p in model.parameters())
+        pair[0].step()
+        ordinary_step(pair[1], chain(twin, x))
+    assert_same(*map(snapshot, pair))
+
+
+class Reentrant(torch.autograd.Function):
+    """Recomputes as a reentrant checkpoint does, under another name."""
+
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x.detach().requires_grad_()
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.layer(ctx.x).backward(grad)
+        return None, ctx.x.grad
+
+
+@pytest.mark.parametrize(
+    ("recompute", "tied"),
+    [
+        (partial(checkpoint, use_reentrant=True), False),
+        (partial(checkpoint, use_reentrant=True), True),
+        (partial(checkpoint, use_reentrant=False), True),
+        (Reentrant.apply, False),
+    ],
+)
+def test_a_shared_layer_under_checkpoints_steps_once(fast, recompute, tied):
+    def loss(model):
+        h = model[0](x)
+        for _ in range(3):
+            h = recompute(model[1], h.tanh())
+        return model[2](model[1](h) if tied else h).square().mean()
+
+    model, twin, x = twins(fast)
+    eager, ordinary = fast.adacn(model.parameters()), fast.adacn(twin.parameters())
+    eager.step_in_backward()
+    for _ in range(3):
+        loss(model).backward()
+        ordinary_step(ordinary, loss(twin))
+        assert_same(snapshot(eager), snapshot(ordinary))
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_new_optimizer_takes_over_from_one_that_is_still_alive(fast, in_backward):
+    model, twin, x = twins(fast)
+    old = fast.adacn(model.parameters())
+    old.step_in_backward()
+    new, ordinary = fast.adacn(model[2].parameters()), fast.adacn(twin[2].parameters())
+    if in_backward:
+        new.step_in_backward()
+    for _ in range(2):
+        ordinary_step(new, chain(model, x))
+        ordinary_step(ordinary, chain(twin, x))
+    assert_same(model.state_dict(), twin.state_dict())
+
+    del new
+    model.zero_grad()
+    chain(model, x).backward()
+    old.step()  # its loop has no zero_grad(), so it still frees what it applies
+    assert old.state[model[0].bias]["step"] == 1 and model[0].bias.grad is None
+
+
+def test_an_optimizer_that_would_find_no_gradients_is_refused(fast):
+    model, _, _ = twins(fast)
+    ours, rival = fast.adacn(model.parameters()), torch.optim.AdamW(model[0].parameters())
+    handle = ours.step_in_backward()
+    with pytest.raises(RuntimeError, match=r"AdamW would find no gradients.*remove\(\)"):
+        rival.step()
+    handle.remove()
+    rival.step()
+
+
+def test_a_bad_value_in_any_group_is_refused_before_the_first_update(fast):
+    model, _, x = twins(fast)
+    optimizer = fast.adacn([{"params": layer.parameters()} for layer in model])
+    optimizer.step_in_backward()
+    before, optimizer.param_groups[0]["lr"] = snapshot(optimizer), -1.0
+    with pytest.raises(ValueError, match="lr"):
+        chain(model, x).backward()
+    assert_same(snapshot(optimizer), before)
+
+
+def test_torch_is_left_as_it_was_found(fast):
+    def wrapped():
+        return [hasattr(f, "__wrapped__") for f in (torch.autograd.backward, GradScaler.scale)]
+
+    gc.collect()
+    first, second = (fast.adacn(fast.params([(2,)])) for _ in range(2))
+    first.step_in_backward()
+    second.step_in_backward().remove()
+    assert wrapped() == [True, True]
+    del first
+    assert wrapped() == [False, False]

@@ -183,14 +183,14 @@ def test_an_interrupt_between_launches_restores_the_weights(fast):
     optimizer, closure = fast.adacubic(params), lambda: sum(p.cosh().sum() for p in params)
     optimizer.step(closure)
     start, second = copy.deepcopy(params), optimizer._buckets[1]
-    launch = second._launch
+    launch = second.launch
 
-    def interrupted(bucket, name, blocks):
-        if name == "adacubic_trial":
+    def interrupted(passes):
+        if "adacubic_trial" in dict(passes):
             raise KeyboardInterrupt
-        launch(bucket, name, blocks)
+        launch(passes)
 
-    second._launch = interrupted
+    second.launch = interrupted
     with pytest.raises(KeyboardInterrupt):
         optimizer.step(closure)
     assert_same(params, start)

@@ -6,12 +6,13 @@ from tests.support.helpers import build
 
 
 def launches(optimizer, step):
-    (bucket,), names = optimizer._buckets, []
-    launch = bucket._launch
-    bucket._launch = lambda bucket, name, blocks: names.append(name) or launch(bucket, name, blocks)
+    """The passes of each call that `step` makes."""
+    (bucket,), calls = optimizer._buckets, []
+    launch = bucket.launch
+    bucket.launch = lambda passes: calls.append([name for name, _ in passes]) or launch(passes)
     step()
-    bucket._launch = launch
-    return names
+    bucket.launch = launch
+    return calls
 
 
 def test_launches_depend_on_neither_the_data_nor_the_number_of_tensors(fast, kind):
@@ -29,5 +30,6 @@ def test_launches_depend_on_neither_the_data_nor_the_number_of_tensors(fast, kin
             seen.append(launches(optimizer, step))
     assert seen == seen[:1] * 6
     assert kind != "row" or seen[0] == [
-        f"adacn_{p}" for p in ("prepare", "update", "reduce", "commit")
+        [f"adacn_{p}" for p in ("prepare", "update", "reduce", "commit")]
     ]
+    assert kind == "adacubic" or len(seen[0]) == 1

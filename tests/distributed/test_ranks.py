@@ -24,6 +24,9 @@ CASES = [
     "hybrid_sharding",
     "tensor_parallel",
     "zero_redundancy",
+    "model_wide_sums_under_zero_redundancy",
+    "model_wide_sums_over_stages_of_equal_shapes",
+    "one_rank_clips_by_itself",
     "refusals",
 ]
 

@@ -1,6 +1,7 @@
 """Saving, loading and copying."""
 
 import copy
+import math
 import pickle
 import warnings
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from adacn_cuda import AdaCN, AdaCubic
+from adacn_cuda.flat.checkpoint import Format
 from tests.support.helpers import (
     CPU,
     assert_same,
@@ -115,7 +117,7 @@ def edited(edit):
             "saved by Ada",
         ),
         (lambda k: torch.nn.Linear(1, 1).state_dict(), "not an optimizer's"),
-        (edited(lambda s: s["param_groups"][0].update(format_version=2)), "upgrade"),
+        (edited(lambda s: s["param_groups"][0].update(format_version=99)), "upgrade"),
         (edited(lambda s: s["param_groups"][0].update(lr=-1.0)), "lr"),
         (edited(lambda s: s["param_groups"][0].pop("weight_decay")), "weight_decay"),
         (edited(lambda s: s["state"][2].pop("step")), "step"),
@@ -167,3 +169,43 @@ def test_format_version_1_loads_whole_and_carries_on(target, cls):
             closure().backward()
         optimizer.step(closure)
     torch.testing.assert_close([p.detach().cpu() for p in params], fixture["later"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value"),
+    [
+        *(("row", key, math.nan) for key in ("exp_avg", "curvature", "last_slope", "last_scale")),
+        *(("row", key, -1.0) for key in ("exp_avg_sq", "last_norm_sq", "step", "skipped")),
+        ("row", "step", 1.5),
+        ("row", "exp_avg", 1e39),
+        ("adacubic", "hessian", math.inf),
+        *(("adacubic", key, -1.0) for key in ("xi", "estimates", "seed")),
+        ("adacubic", "xi", 0.0),
+        ("adacubic", "step", math.nan),
+    ],
+)
+def test_a_value_that_no_run_can_leave_is_refused(kind, key, value):
+    optimizer = build(kind, CPU, CPU.params(SHAPES))
+    descend(optimizer, range(2))
+    saved, before = copy.deepcopy(optimizer.state_dict()), snapshot(optimizer)
+    damaged = saved["state"][0][key] = saved["state"][0][key].double()
+    damaged.view(-1)[-1] = value
+    with pytest.raises(ValueError, match=f"damaged: its '{key}'"):
+        optimizer.load_state_dict(saved)
+    assert_same(snapshot(optimizer), before)
+
+
+def test_migrations_run_in_order_from_the_saved_version_and_leave_the_source_alone():
+    def appending(mark):
+        return lambda group, entries: [e.update(trail=e["trail"] + mark) for e in entries]
+
+    third = Format("Mine", (appending("a"), appending("b")))
+    for version, trail in [(1, "ab"), (2, "b"), (3, "")]:
+        group = {"params": [0, 1], "optimizer": "Mine", "format_version": version}
+        saved = {"param_groups": [group], "state": {0: {"trail": ""}}}
+        read = third.read(saved)
+        assert (
+            read["state"] == {0: {"trail": trail}}
+            and read["param_groups"][0]["format_version"] == 3
+        )
+        assert saved["state"] == {0: {"trail": ""}} and group["format_version"] == version

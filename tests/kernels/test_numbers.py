@@ -3,9 +3,11 @@
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
+from adacn_cuda.flat import options
 from tests.support.algorithm1 import Algorithm1
 from tests.support.helpers import (
     REFERENCE,
@@ -165,3 +167,65 @@ def test_bfloat16_state_does_not_stall(fast):
     state = optimizer.state[p]
     assert state["exp_avg_sq"].double().mean().item() == pytest.approx(1 - 0.999**3000, rel=0.01)
     assert sum(t.nbytes for t in state.values() if t.ndim) == 6 * p.numel()
+
+
+@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_wider_gradient_keeps_its_range_and_precision(target, dtype, state_dtype):
+    shapes, sides = [(3, 40), (3, 5), (16500,), (4,)], []
+    for weights in (dtype, torch.float32):
+        params = target.params(shapes, weights)
+        optimizer = target.adacn(params, lr=0.0, max_grad_norm=1e9, state_dtype=state_dtype)
+        for k in range(2):
+            for p, size in zip(params[:3], (1e5, 1e-8, 1e5), strict=False):
+                p.grad_dtype = torch.float32
+                p.grad = (noise(p, k) * size).float()
+            params[3].grad = (
+                noise(params[3], k).to(dtype).to(weights)
+            )  # an ordinary one beside them
+            optimizer.step()
+        assert optimizer.skipped == 0
+        sides.append([optimizer.state[p]["exp_avg"] for p in params])
+    for ours, wide in zip(*sides, strict=True):
+        assert relative_error([ours], [wide]) < (1e-3 if state_dtype else 1e-6)
+
+
+@pytest.mark.parametrize("bad", [math.nan, -1.0, math.inf])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("row", "rho"), ("row", "lr"), ("global", "theta"), ("adacubic", "lr")]
+)
+def test_a_bad_hyperparameter_that_only_the_device_sees_skips_the_step(
+    target, kind, name, bad, monkeypatch
+):
+    value = torch.tensor(0.5, device=target.device)
+    optimizer = build(kind, target, target.params(SHAPES[:2]), **{name: value})
+    descend(optimizer, [0])
+    before = snapshot(optimizer)
+    monkeypatch.setattr(options, "number", lambda name, value, rule: value)  # as on a GPU
+    value.fill_(bad)
+    descend(optimizer, [1])
+    for old, new in zip(before, snapshot(optimizer), strict=True):
+        kept = old.keys() & {"x", "exp_avg", "exp_avg_sq", "curvature", "hessian", "xi"}
+        assert_same(*({key: side[key] for key in kept} for side in (old, new)))
+    assert optimizer.skipped == {"row": 5, "global": 2, "adacubic": 1}[kind] and all_finite(
+        optimizer
+    )
+
+
+def test_a_subnormal_second_moment(target, monkeypatch):
+    if target.interpreted:  # a GPU's rsqrt and sqrt take subnormals for 0
+        from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+        def flushing(function):
+            def run(builder, x):
+                flushed = np.where(abs(x.data) < np.finfo(x.data.dtype).tiny, 0, x.data)
+                return TensorHandle(function(flushed), x.dtype.scalar)
+
+            return run
+
+        monkeypatch.setattr(InterpreterBuilder, "create_rsqrt", flushing(lambda x: 1 / np.sqrt(x)))
+        monkeypatch.setattr(InterpreterBuilder, "create_sqrt", flushing(np.sqrt))
+    p = torch.zeros(40, device=target.device, requires_grad=True)
+    p.grad = torch.full_like(p, 2.0**-66)
+    target.adacn([p], lr=1.0, betas=(0.0, 0.0), theta=2.0**-66).step()  # V = 2^-132
+    torch.testing.assert_close(p.detach(), -torch.ones_like(p))

@@ -21,11 +21,12 @@ DTYPES = {
 
 def sources(dtype, state_dtype, shapes):
     """Each kernel, specialized as a launch on these parameters would specialize it."""
-    from adacn_cuda.triton_kernels.launch import arguments, kernel_of
+    from adacn_cuda.triton_kernels.launch import kernel_of
     from triton.compiler import ASTSource
     from triton.runtime.jit import mangle_type
 
     from adacn_cuda import AdaCN, AdaCubic
+    from adacn_cuda.backends.triton import arguments
 
     params = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
     scope = "global" if dtype == torch.float64 else "row"
@@ -33,7 +34,7 @@ def sources(dtype, state_dtype, shapes):
     if dtype.itemsize > 2 and not state_dtype:
         optimizers.append(AdaCubic(params, backend="reference"))
     for (bucket,) in (optimizer._buckets for optimizer in optimizers):
-        known = arguments(bucket) | {"table": bucket.table.sent}
+        known = arguments(bucket.job) | {"table": bucket.table.sent}
         for name in bucket.blocks:
             kernel, signature, constants, attributes = kernel_of(name), {}, {}, {}
             for i, param in enumerate(kernel.params):

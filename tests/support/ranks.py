@@ -27,6 +27,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from adacn_cuda import AdaCN, AdaCubic
+from adacn_cuda.flat import ranks
 from adacn_cuda.flat.table import Table
 from tests.support.helpers import GPU, SCOPES, assert_same, relative_error
 
@@ -91,8 +92,8 @@ def all_reduces():
 def tables_sent_as_to_a_gpu():
     """The host then cannot see what is done to the table that the kernels read."""
 
-    def send(table, values, ordinary=Table.send):
-        ordinary(table, values)
+    def send(table, *values, ordinary=Table.send):
+        ordinary(table, *values)
         table.sent = table._host.clone()
 
     return mock.patch.object(Table, "send", send)
@@ -242,6 +243,55 @@ def zero_redundancy():
         dist.broadcast_object_list(saved)
         second.load_state_dict(saved[0])
         assert relative_error(train(model, second, range(3, 5)), alone(AdaCN, scope=scope)) < 1e-10
+
+
+def model_wide_sums_under_zero_redundancy():
+    for options in ({"max_grad_norm": 0.5}, {"scope": "global"}):
+        model = DDP(network())
+        zero = ZeroRedundancyOptimizer(model.parameters(), AdaCN, lr=0.2, **options)
+        with pytest.raises(RuntimeError, match="set_process_group"):
+            train(model, zero)
+        assert_same(whole(model.parameters()), whole(network().parameters()))
+        zero.optim.set_process_group(zero.process_group)
+        assert relative_error(train(model, zero), alone(AdaCN, **options)) < 1e-10
+
+
+def model_wide_sums_over_stages_of_equal_shapes():
+    """Each rank steps one layer, as a pipeline stage does."""
+
+    def stages():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Linear(5, 5) for _ in range(WORLD))).double()
+
+    def run(model, optimizer):
+        for step in range(3):
+            model.zero_grad()
+            loss(model, step, joined=True).backward()
+            optimizer.step()
+            for rank, layer in enumerate(model):
+                for p in layer.parameters():
+                    dist.broadcast(p.data, rank)
+        return whole(model.parameters())
+
+    single, results = stages(), []
+    expected = run(single, AdaCN(single.parameters(), max_grad_norm=0.1))
+    for group in (dist.group.WORLD, None):
+        model = stages()
+        optimizer = AdaCN(model[RANK].parameters(), max_grad_norm=0.1)
+        with pytest.raises(RuntimeError, match="pipeline"):
+            run(model, optimizer)
+        optimizer.set_process_group(group)
+        results.append(relative_error(run(model, optimizer), expected))
+    assert results[0] < 1e-10 and results[1] > 1e-3
+
+
+def one_rank_clips_by_itself():
+    with mock.patch.object(ranks, "PATIENCE", 0.2):
+        if RANK == 0:
+            alone(AdaCN, max_grad_norm=0.5)
+    dist.barrier()
+    model = DDP(network())  # the next meeting is not upset by the one that nobody came to
+    assert_ranks_agree(train(model, AdaCN(model.parameters(), max_grad_norm=0.5)))
 
 
 def refusals():

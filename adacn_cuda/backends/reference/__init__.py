@@ -1,22 +1,29 @@
 """The math in plain PyTorch, a tensor at a time. It shares no arithmetic with the kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..interface import Backend, Launch, Unavailable
+from ...records import AdaCNArgs
+from ..interface import Backend, Job, Launch, Unavailable
 from . import adacn, adacubic
 
 
-def _bind(bucket: Any) -> Launch:
+def _launch(methods: object) -> Launch:
     @torch.no_grad()
-    def launch(bucket: Any, name: str, blocks: int) -> None:
-        PASSES[name](bucket)
+    def launch(passes: Sequence[tuple[str, int]]) -> None:
+        for name, _ in passes:
+            getattr(methods, name.partition("_")[2])()
 
     return launch
 
 
-PASSES = adacn.PASSES | adacubic.PASSES
+def _bind(jobs: Sequence[Job[Any]]) -> list[Launch]:
+    if isinstance(jobs[0].args, AdaCNArgs):
+        return [_launch(adacn.Passes(job)) for job in jobs]
+    solution = adacubic.Solution(jobs)
+    return [_launch(adacubic.Passes(job, solution)) for job in jobs]
 
 
 def load(device: torch.device) -> Backend:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...records import AdaCNGroup, AdaCNSettings
+from ...records import GRADIENTS, AdaCNArgs, AdaCNGroup, AdaCNSettings
+from ..interface import Job
 from .streams import MASK, bits_like, random_bits, round_to
 
 LIMIT = 1e18
@@ -21,28 +22,40 @@ def _displacement(scale: Tensor | float, m: Tensor, v: Tensor) -> Tensor:
     return torch.where(v > 0, _saturate(-scale * (m / v.sqrt()), m.dtype), 0)
 
 
+def _usable(settings: Any, group: Any) -> bool:
+    """The host refuses other values, unless they are tensors on the device."""
+    in_range = all(0 <= value <= LIMIT for value in group) and max(group.beta1, group.beta2) < 1
+    return in_range and group.theta > 0 and settings.max_grad_norm > 0
+
+
 class Parameter:
     """One parameter that has a gradient, with each segment as a row of a matrix."""
 
-    def __init__(self, bucket: Any, i: int, values: list[float]) -> None:
-        self.bucket, self.i, self.rows = bucket, i, bucket.rows[i]
-        self.settings = AdaCNSettings(*values[: len(AdaCNSettings._fields)])
-        start = len(self.settings) + bucket.slots[i].group * len(AdaCNGroup._fields)
+    def __init__(self, job: Job[AdaCNArgs], i: int, values: list[float], clip: float) -> None:
+        args, self.entry = job.args, job.entries[i]
+        self.args, self.settings = args, AdaCNSettings(*values[: len(AdaCNSettings._fields)])
+        start = len(self.settings) + self.entry.group * len(AdaCNGroup._fields)
         self.group: Any = AdaCNGroup(*values[start : start + len(AdaCNGroup._fields)])
-        args = bucket.args
+        self.clip = clip if _usable(self.settings, self.group) else math.nan
         self.wide = args.last_scale.dtype
-        self.weights, self.raw = (operands[i] for operands in bucket.table.operands)
-        self.buffers = [bucket.view(t, i) for t in (args.exp_avg, args.exp_avg_sq, args.curvature)]
-        self.last_scale = bucket.segment_view(args.last_scale, i)[:, None]
-        self.last_slope = bucket.segment_view(args.last_slope, i)[:, None]
-        self.scalars, self.sums = args.scalars[i], args.sums[i]
-        self.shared = self.rows.split and self.rows.whole  # its sums may involve other tensors
+        self.weights, self.raw = (operands[i] for operands in job.table.operands)
+        self.buffers = [job.view(t, i) for t in (args.exp_avg, args.exp_avg_sq, args.curvature)]
+        self.last_scale = job.segments(args.last_scale, i)[:, None]
+        self.last_slope = job.segments(args.last_slope, i)[:, None]
+        self.step, self.last_norm_sq, self.skipped = (
+            args.step[i],
+            args.last_norm_sq[i],
+            args.skipped[i],
+        )
+        self.sums = args.sums[i]
+        # One segment that spans tiles, whose sums may involve other tensors and ranks.
+        self.shared = self.entry.chunks > 0 and self.entry.first_range == i
 
     def matrix(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(self.rows.count, self.rows.width).to(self.wide)
+        return tensor.reshape(self.entry.rows, self.entry.width).to(self.wide)
 
     def gradient(self) -> Tensor:
-        g = self.matrix(self.raw) * self.bucket.reference_clip / self.settings.grad_scale
+        g = self.matrix(self.raw) * self.clip / self.settings.grad_scale
         g = -g if self.group.maximize else g
         if self.group.weight_decay and not self.group.decoupled:
             g = g + self.group.weight_decay * self.matrix(self.weights)
@@ -59,22 +72,24 @@ class Parameter:
         return (s * g).sum(1, keepdim=True), fourth
 
     def scale(self) -> float:
-        k = self.scalars[0].item() + 1
+        if math.isnan(self.clip):  # all is skipped
+            return 0.0
+        k = self.step.item() + 1
         group = self.group
         return group.lr / (1 - group.beta1**k) * math.sqrt(1 - group.beta2**k)  # eq. 15
 
     def update(self) -> None:
-        group, entry = self.group, self.bucket.tiling.entries[self.i]
-        last_norm_sq, slope = self.scalars[1].item(), self.last_slope
-        if self.bucket.args.global_scope:
-            dot, fourth, slope, last_norm_sq = self.bucket.args.totals.tolist()
+        group, entry = self.group, self.entry
+        last_norm_sq, slope = self.last_norm_sq.item(), self.last_slope
+        if self.args.global_scope:
+            dot, fourth, slope, last_norm_sq = self.args.totals.tolist()
         else:
             dot, fourth = self.sums[:2].tolist() if self.shared else self.secant_sums()
         fourth = torch.as_tensor(fourth, dtype=self.wide, device=self.raw.device).reshape(-1, 1)
         skipped = fourth.isnan()
         coefficient = ((dot - slope) / (fourth + group.eps)).nan_to_num(0, 0, 0)
 
-        key = random_bits(random_bits(0, entry.ordinal), int(self.scalars[0]))
+        key = random_bits(random_bits(0, entry.ordinal), int(self.step))
         x, g, s = self.matrix(self.weights), self.gradient(), self.last_step()
         m, v, b = map(self.matrix, self.buffers)
         weights, state = self.weights.dtype, self.buffers[0].dtype
@@ -97,7 +112,7 @@ class Parameter:
         slope = torch.where(skipped, 0, s * (g + b * s)).sum(1, keepdim=True)
         for k, value in enumerate((slope, s**2, skipped & (s.numel() > 0))):
             self.sums[k] = value.sum().item()
-        if self.rows.width and not self.shared:
+        if self.entry.width and not self.shared:
             self.remember(skipped, slope)
 
     def remember(self, skipped: Tensor, slope: Tensor) -> None:
@@ -109,65 +124,55 @@ class Parameter:
         if self.shared:
             skipped = skipped > 0
             self.remember(skipped, slope)
-        self.scalars[0] += 1
-        self.scalars[1] = norm_sq.clamp(max=LIMIT**2)
-        self.scalars[2] += skipped
+        self.step += 1
+        self.last_norm_sq.copy_(norm_sq.clamp(max=LIMIT**2))
+        self.skipped += skipped
 
 
-def _active(bucket: Any) -> Iterator[Parameter]:
-    values = bucket.table.values().tolist()
-    if not AdaCNSettings(*values[: len(AdaCNSettings._fields)]).found_inf:
-        for i, gradient in enumerate(bucket.table.operands[1]):
-            if gradient is not None:
-                yield Parameter(bucket, i, values)
+class Passes:
+    def __init__(self, job: Job[AdaCNArgs]) -> None:
+        self.job, self.args, self.clip = job, job.args, 1.0
 
+    def active(self) -> Iterator[Parameter]:
+        values = self.job.table.values().tolist()
+        if not AdaCNSettings(*values[: len(AdaCNSettings._fields)]).found_inf:
+            for i, gradient in enumerate(self.job.table.operands[GRADIENTS]):
+                if gradient is not None:
+                    yield Parameter(self.job, i, values, self.clip)
 
-def _norm(bucket: Any) -> None:
-    bucket.args.sums.zero_()
-    for p in _active(bucket):
-        p.sums[0] = p.raw.to(bucket.home).double().nan_to_num(0, 0, 0).square().sum()
+    def norm(self) -> None:
+        self.args.sums.zero_()
+        for p in self.active():
+            p.sums[0] = p.raw.to(p.sums.device).double().nan_to_num(0, 0, 0).square().sum()
 
+    def prepare(self) -> None:
+        self.args.sums.zero_()
+        grad_scale, _, max_grad_norm = self.job.table.values()[:3].tolist()
+        self.clip = 1.0
+        if math.isfinite(max_grad_norm):
+            norm = math.sqrt(self.args.totals[0]) / grad_scale
+            self.clip = min(max_grad_norm / (norm + 1e-6), 1.0)
 
-def _prepare(bucket: Any) -> None:
-    bucket.args.sums.zero_()
-    grad_scale, _, max_grad_norm = bucket.table.values()[:3].tolist()
-    bucket.reference_clip = 1.0
-    if math.isfinite(max_grad_norm):
-        norm = math.sqrt(bucket.args.totals[0]) / grad_scale
-        bucket.reference_clip = min(max_grad_norm / (norm + 1e-6), 1.0)
+    def dot(self) -> None:
+        for p in self.active():
+            if p.shared:
+                p.sums[0], p.sums[1] = (value.item() for value in p.secant_sums())
 
+    def reduce(self) -> None:
+        """The other passes write whole sums."""
 
-def _dot(bucket: Any) -> None:
-    for p in _active(bucket):
-        if p.shared:
-            p.sums[0], p.sums[1] = (value.item() for value in p.secant_sums())
+    def total(self) -> None:
+        totals = self.args.totals.zero_()
+        for p in self.active():
+            totals[:2] += p.sums[:2]
+            totals[2] += p.last_slope.sum().item()
+            totals[3] += p.last_norm_sq
+        totals[3].clamp_(max=LIMIT**2)
 
+    def update(self) -> None:
+        for p in self.active():
+            p.update()
 
-def _total(bucket: Any) -> None:
-    totals = bucket.args.totals.zero_()
-    for p in _active(bucket):
-        totals[:2] += p.sums[:2]
-        totals[2] += p.last_slope.sum().item()
-        totals[3] += p.scalars[1]
-    totals[3].clamp_(max=LIMIT**2)
-
-
-def _update(bucket: Any) -> None:
-    for p in _active(bucket):
-        p.update()
-
-
-def _commit(bucket: Any) -> None:
-    for p in _active(bucket):
-        p.commit()
-
-
-PASSES = {
-    "adacn_norm": _norm,
-    "adacn_prepare": _prepare,
-    "adacn_dot": _dot,
-    "adacn_reduce": lambda bucket: None,  # the passes above write whole sums
-    "adacn_total": _total,
-    "adacn_update": _update,
-    "adacn_commit": _commit,
-}
+    def commit(self) -> None:
+        for p in self.active():
+            p.commit()

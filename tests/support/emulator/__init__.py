@@ -36,11 +36,12 @@ def build(csrc):
 @functools.cache
 def load(device, csrc=ROOT / "csrc"):
     launch = ctypes.PyDLL(str(build(csrc))).launch
-    launch.argtypes = [ctypes.c_char_p] * 3 + [ctypes.c_int64] * 3
+    launch.argtypes = [ctypes.c_char_p] * 4 + [ctypes.c_int64] * 3
     launch.restype = ctypes.c_char_p
 
-    def call(name, weights, state, blocks, args, table):
-        if error := launch(name.encode(), weights.encode(), state.encode(), blocks, args, table):
-            raise RuntimeError(error.decode())
+    def call(passes, dtypes, args, table):
+        for name, blocks in passes:
+            if error := launch(*map(str.encode, (name, *dtypes)), blocks, args, table):
+                raise RuntimeError(error.decode())
 
     return native.backend("emulated", call)

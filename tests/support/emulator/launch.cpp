@@ -4,12 +4,14 @@
 #include "cuda/kernel.cuh"
 
 extern "C" [[gnu::visibility("default")]] const char* launch(const char* pass, const char* weights,
+                                                             const char* gradients,
                                                              const char* state, int64_t blocks,
                                                              const void* args,
                                                              const int64_t* table) {
   static std::string message;
   try {
-    fused::dispatch({pass, weights, state, blocks, args, table}, [&](auto pass, auto args) {
+    fused::dispatch({pass, weights, gradients, state, blocks, args, table}, [&](auto pass,
+                                                                                auto args) {
       fibers::launch(blocks, fused::kThreads, [&] { fused::cuda::kernel<decltype(pass)>(args); });
     });
     return nullptr;

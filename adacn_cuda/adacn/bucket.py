@@ -1,0 +1,65 @@
+"""AdaCN's state, and the arguments of its passes."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .. import records
+from ..flat.bucket import Bucket
+from ..flat.schema import ANY, COUNTER, SQUARE, Buffer, Per, Schema, chosen, float64, wide
+from ..flat.slots import Slot
+from ..flat.table import Table
+from ..flat.tiling import Rows, ceil_div
+from ..records import AdaCNArgs, AdaCNGroup, AdaCNSettings, AdaCNStep, AdaCNTotals
+
+BUFFERS = (
+    Buffer("exp_avg", Per.ELEMENT, chosen, ANY),
+    Buffer("exp_avg_sq", Per.ELEMENT, chosen, SQUARE),
+    Buffer("curvature", Per.ELEMENT, chosen, ANY),
+    Buffer("last_scale", Per.SEGMENT, wide, SQUARE),
+    Buffer("last_slope", Per.SEGMENT, wide, ANY),
+    Buffer("step", Per.TENSOR, float64, COUNTER),
+    Buffer("last_norm_sq", Per.TENSOR, float64, SQUARE),
+    Buffer("skipped", Per.TENSOR, float64, COUNTER),
+)
+
+
+def _rows(slot: Slot, schema: Schema, global_scope: bool) -> Rows:
+    if schema.segments(slot.shape):
+        width = slot.shape[1:].numel()
+        return Rows(slot.shape[0], width, split=width > records.LONG_ROW, whole=False)
+    shared = global_scope or bool(slot.sharding and slot.sharding.dims)
+    return Rows(1, slot.numel, split=shared or slot.numel > records.LONG_ROW, whole=True)
+
+
+class AdaCNBucket(Bucket[AdaCNArgs]):
+    def __init__(self, slots: Sequence[Slot], schema: Schema, global_scope: bool) -> None:
+        rows = [_rows(slot, schema, global_scope) for slot in slots]
+        table = Table(slots, 2, len(AdaCNSettings._fields), len(AdaCNGroup._fields))
+        super().__init__(slots, rows, schema, table)
+        tiling, count, ranges = self.tiling, len(slots), len(self.tiling.ranges)
+        self.splits = any(each.split for each in rows)
+        self._define(
+            AdaCNArgs,
+            ranges=torch.tensor(tiling.ranges, dtype=torch.int64, device=self.home),
+            range_count=ranges,
+            global_scope=int(global_scope),
+            partials=self._scalars(tiling.tiles, records.ADACN_TALLY_SIZE),
+            sums=self._scalars(ranges, records.ADACN_TALLY_SIZE),
+            totals=self._scalars(len(AdaCNTotals._fields)),
+            constants=torch.zeros(
+                count * len(AdaCNStep._fields), dtype=wide(self.dtype), device=self.device
+            ),
+        )
+        self.blocks = dict.fromkeys(records.ADACN_PASSES, tiling.tiles) | {
+            "adacn_prepare": ceil_div(count, records.THREADS),
+            "adacn_dot": tiling.split_tiles,
+            "adacn_reduce": ranges,
+            "adacn_total": 1,
+            "adacn_commit": ceil_div(ranges, records.THREADS),
+        }
+
+    @property
+    def needs_no_host(self) -> bool:
+        """Whether all of its step is compiled code."""
+        return self.backend.compiled and not (self.sharding or self.table.staged)
