@@ -52,12 +52,13 @@ class Bucket(Generic[Args]):
 
     def _define(self, record: type[Args], **others: Any) -> None:
         """Makes the job, whose arguments are the tiles, the buffers and `others`."""
+        others.update(self.buffers)
         self.job = Job(
             record(
                 entries=torch.tensor(self.tiling.entries, dtype=torch.int64, device=self.home),
                 owners=self.tiling.owners.to(self.home),
                 tensors=len(self.slots),
-                **(others | self.buffers),
+                **others,
             ),
             self.table,
             self.tiling.entries,
