@@ -126,12 +126,18 @@ class AdaCNArgs(NamedTuple):
     skipped: Tensor
 
 
+# What makes a stall, and what follows one. See csrc/adacubic/args.h.
+COLLAPSE, STEEP, FLAT, GONE = 1e-11, 100.0, 1e-8, 1e-4
+SLACK, FADE = 0.03, 0.995
+
+
 class AdaCubicSettings(NamedTuple):
     eta1: float
     eta2: float
     alpha1: float
     alpha2: float
     kappa_easy: float
+    xi0: float
     xi_min: float
     xi_max: float
     hessian_beta: float
@@ -162,6 +168,9 @@ class Control(NamedTuple):
     nu: Tensor
     accepted: Tensor
     passes: Tensor
+    stalls: Tensor
+    slack: Tensor
+    peak: Tensor
     valid: Tensor
     stage: Tensor
     unit: Tensor

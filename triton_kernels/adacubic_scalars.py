@@ -12,8 +12,8 @@ from .tiles import combine_tallies, offsets, pick
 POINTS = tl.constexpr(records.POINTS)
 SETTINGS = tl.constexpr(len(records.AdaCubicSettings._fields))
 GROUP_SIZE = tl.constexpr(len(records.AdaCubicGroup._fields))
-ETA1, ETA2, ALPHA1, ALPHA2, KAPPA, XI_MIN, XI_MAX = offsets(
-    records.AdaCubicSettings._fields, "eta1 eta2 alpha1 alpha2 kappa_easy xi_min xi_max"
+ETA1, ETA2, ALPHA1, ALPHA2, KAPPA, XI0, XI_MIN, XI_MAX = offsets(
+    records.AdaCubicSettings._fields, "eta1 eta2 alpha1 alpha2 kappa_easy xi0 xi_min xi_max"
 )
 BETA, PROBES, PROBE, ADDS, SHARE, NOISE, TINY = offsets(
     records.AdaCubicSettings._fields, "hessian_beta probes probe adds share noise tiny"
@@ -23,7 +23,13 @@ XI, STEP, SEED, SKIPPED, LOSS, TRIAL_LOSS, RATIO, RADIUS, NU, ACCEPTED = offsets
     records.Control._fields, "xi step seed skipped loss trial_loss ratio radius nu accepted"
 )
 PASSES, VALID, STAGE, UNIT, NORM, BASE, LEAST, MAY_FILL, SHIFT, FILL, PIVOT = offsets(
-    records.Control._fields, "passes valid stage unit norm base least may_fill shift fill pivot"
+    records.Control._fields,
+    "passes valid stage unit norm base least may_fill shift fill pivot",
+)
+STALLS, SLACK, PEAK = offsets(records.Control._fields, "stalls slack peak")
+COLLAPSE, STEEP, FLAT, GONE, FIRST_SLACK, FADE = (
+    tl.constexpr(getattr(records, name))
+    for name in ("COLLAPSE", "STEEP", "FLAT", "GONE", "SLACK", "FADE")
 )
 FIRST_POINT = tl.constexpr(len(records.Control._fields))
 DONE, SEARCH, LOCATE = map(tl.constexpr, range(3))
@@ -158,22 +164,35 @@ def verdict(
         shift <= tl.maximum(base * slope, tl.load(settings + TINY))
     )
     nu = tl.where(interior, 0.0, 2 * (shift / slope - base) / radius)
-    delta = tl.load(settings + NOISE) * tl.abs(loss)
+    size, slack = tl.abs(loss), tl.load(control + SLACK)
+    delta = (tl.load(settings + NOISE) + slack) * size
     predicted = delta - (pick(model, 0) + pick(model, 1) / 2 + nu * cube / 6)
     actual = delta + (loss - tl.load(control + TRIAL_LOSS) - pick(model, 3))
     ratio = tl.where((actual == 0) & (predicted == 0), 1.0, actual / predicted)
     accepted = valid & is_finite(ratio) & (ratio >= tl.load(settings + ETA1))
 
-    xi = tl.load(control + XI)
+    xi, xi0 = tl.load(control + XI), tl.load(settings + XI0)
+    along = tl.abs(pick(model, 1)) / pick(model, 2)
+    steep = nu * radius / 2 > tl.maximum(tl.abs(tl.load(control + LEAST)), along) * STEEP
+    collapsed = (xi <= xi0 * COLLAPSE) & (xi * 10 <= tl.full((), COLLAPSE, tl.float64))
+    peak = tl.maximum(tl.load(control + PEAK), size)
+    alive = (predicted > size * FLAT) & (size > peak * GONE)
+    stalled = valid & ~accepted & collapsed & steep & alive
     grown = tl.maximum(tl.load(settings + ALPHA1) * cube, xi)
     shrunk = tl.maximum(tl.load(settings + ALPHA2) * cube, tl.load(settings + XI_MIN))
     xi = tl.where(accepted & (ratio >= tl.load(settings + ETA2)), grown, xi)
     xi = tl.where(~accepted & (cube > 0), shrunk, xi)
+    xi = tl.where(stalled, xi0, xi)
     step, skipped = tl.load(control + STEP), tl.load(control + SKIPPED)
+    stalls = tl.load(control + STALLS)
     tl.debug_barrier()  # every thread has read what these stores replace
     tl.store(control + XI, tl.minimum(xi, tl.load(settings + XI_MAX)), valid)
     tl.store(control + STEP, step + 1)
     tl.store(control + SKIPPED, skipped + 1, ~valid)
+    tl.store(control + STALLS, stalls + 1, stalled)
+    slack = tl.where(stalled, tl.full((), FIRST_SLACK, tl.float64), slack * FADE)
+    tl.store(control + SLACK, slack, valid)
+    tl.store(control + PEAK, peak, valid)
     tl.store(control + RATIO, tl.where(valid, ratio, float("nan")))
     tl.store(control + NU, tl.where(valid, nu, float("nan")))
     tl.store(control + ACCEPTED, tl.where(accepted, 1, 0))

@@ -1,18 +1,22 @@
 """One AdaCubic step, in three phases that can each be captured in a CUDA graph."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
+from ..devices import capturing
 from ..records import GRADIENTS, PRODUCTS, AdaCubicGroup, AdaCubicSettings
-from .closure import USAGE, Closure, RandomState
+from .closure import Closure, Habits
 from .derivatives import ByParameter, Derivatives, add_into
+from .randomness import Draws
 from .region import Region
+from .team import Team
+from .undo import Undo, undoing
+from .usage import USAGE
 
 
 class Plan(NamedTuple):
@@ -23,48 +27,72 @@ class Plan(NamedTuple):
     average_conv_kernel: bool
 
 
+class Context(NamedTuple):
+    """What a step takes from its optimizer."""
+
+    locate: Callable[[], Region]  # called after the closure too, which may move the weights
+    habits: Habits
+    team: Team
+
+
 class Phases(NamedTuple):
     propose: Callable[[], None]  # differentiates the loss and moves the weights
     judge: Callable[[], None]  # evaluates the loss there
     settle: Callable[[], None]  # keeps or undoes the move; safe after any part of the other two
 
-    def run(self, region: Region) -> None:
-        start = RandomState(region.devices)
-        try:
-            self.propose()
-            with start.rewound():
-                try:
-                    self.judge()
-                except RuntimeError as error:
-                    if region.trial_needs_grad or "require grad" not in str(error):
-                        raise
-                    region.trial_needs_grad = True
-                    start.restore()
-                    self.judge()
-        finally:
-            self.settle()
+    def run(self, draws: Draws | None = None) -> None:
+        """Phases that are replays run no closure, so they need `draws` to rewind for them."""
+        undoing(partial(self._run, draws))
+
+    def _run(self, draws: Draws | None, undo: Undo) -> None:
+        undo.append(self.settle)
+        self.propose()
+        if draws:
+            draws.end()
+            draws.rewind(undo)
+        self.judge()
 
 
 class Attempt:
-    def __init__(self, closure: Any, plan: Plan, locate: Callable[[], Region]) -> None:
-        """`locate` is called after the closure, since a forward pass may move the weights."""
+    def __init__(self, plan: Plan, context: Context, region: Region) -> None:
         self._second_order = plan.settings.probes > 0
-        self.closure = Closure(closure, self._second_order)
-        self._plan, self._settings, self._locate = plan, plan.settings, locate
-        self._surveyed = False
+        self._plan, (self._locate, habits, self._team) = plan, context
+        self._region = region
+        devices = () if capturing(region.lead.home) else region.devices
+        self.closure = Closure(habits, devices, self._second_order, judged=True)
+        self._settings = self._plan.settings
+        self._losses: list[Tensor] = []
+        self._gradients: ByParameter = {}
+        self._sampled = self._surveyed = False
         self.ranks: Any = None  # the process group to average over
 
-    def phases(self) -> Phases:
-        return Phases(self._propose, self._judge, self._settle)
-
-    def _propose(self) -> None:
-        self._region = self._locate()
+    def add(self, function: Callable[..., Any]) -> Tensor:
+        """Differentiates one part of the loss, and returns it."""
+        self.closure.seeks_ddp = self._team.seeks_ddp(self.closure.modules, self._region)
         try:
-            with self.closure.paths():
-                self._estimate()
+            loss, gradients = self.closure.first(function, self._region.probe_of, self._consume)
         finally:
-            for bucket in self._region.buckets:
-                bucket.table.release()
+            self._release()
+        add_into(self._gradients, gradients)
+        self._losses.append(loss)
+        return loss
+
+    def follow(self, plan: Plan) -> None:
+        """Takes up the groups' values, which may have changed since the first part was added."""
+        self._plan = self._plan._replace(groups=plan.groups)
+
+    def phases(self, functions: Sequence[Callable[..., Any]]) -> Phases:
+        return Phases(partial(self._propose, functions), self._judge, self._settle)
+
+    def _propose(self, functions: Sequence[Callable[..., Any]]) -> None:
+        for function in functions:
+            self.add(function)
+        if not functions:
+            self._relocate()
+        try:
+            self._gather()
+        finally:
+            self._release()
         region = self._region
         if self.ranks is not None:
             self._average_over_ranks()
@@ -78,7 +106,7 @@ class Attempt:
 
     def _judge(self) -> None:
         trial_loss = self._region.control.trial_loss
-        trial_loss.copy_(self.closure.again(self._region.trial_needs_grad))
+        trial_loss.copy_(self.closure.again())
         if self.ranks is not None:
             dist.all_reduce(trial_loss.div_(self.ranks.size()), group=self.ranks)
         self._region.decide("adacubic_verdict")
@@ -98,47 +126,55 @@ class Attempt:
         torch.autograd.graph.increment_version(self.moved)
         torch.clear_autocast_cache()
 
-    def _estimate(self) -> None:
-        """Leaves the loss, gradient and Hessian sample in the region's buffers."""
-        gradients: ByParameter = {}
-        losses = [self._add_part(i, gradients) for i in range(len(self.closure.parts))]
-        region, loss = self._region, reduce(torch.add, losses)
-        self.moved = [p for p in gradients if self.ranks is not None or gradients[p] is not None]
-        if not self.moved:
-            raise RuntimeError(f"the loss depends on none of AdaCubic's parameters. {USAGE}")
-        for bucket in region.buckets:
-            bucket.table.stage_weights()
-        self._send()
-        region.run("adacubic_gather")
-        region.control.loss.copy_(loss)
-        self.loss_dtype = loss.dtype
+    def _release(self) -> None:
+        for bucket in self._region.buckets:
+            bucket.table.release()
 
-    def _add_part(self, index: int, gradients: ByParameter) -> Tensor:
-        loss = self.closure.first(self.closure.parts[index], self._region.probe_of)
-        region = self._locate()
-        if index and region is not self._region:
-            raise RuntimeError("a closure changed the parameters in the middle of a step")
-        self._region = region
-        self._join_ranks(region)
-        params = [param for param in region.probe_of if param.requires_grad]
-        derivatives = Derivatives(loss, params, self._second_order)
+    def _consume(
+        self, loss: Tensor, derive: Callable[[Sequence[Tensor]], Derivatives]
+    ) -> Derivatives:
+        """Differentiates a loss, and adds its Hessian sample to the region's."""
+        region = self._relocate()
+        self.ranks = self._team.group(self.closure.modules, region, loss)
+        derivatives = derive([param for param in region.probe_of if param.requires_grad])
         self._settings = self._settings._replace(
             share=1 if self.ranks is None else 1 / self.ranks.size(),
             noise=max(derivatives.noise, self._settings.noise),
             tiny=region.tiny,
         )
-        add_into(gradients, derivatives.gradients)
-        self._point(GRADIENTS, gradients)
         region.share()
-        probes, count = [region.probe_of[param] for param in params], int(self._settings.probes)
-        for probe in range(count):
-            self._settings = self._settings._replace(probe=probe, adds=index + probe > 0)
+        probes = [region.probe_of[param] for param in derivatives.gradients]
+        for probe in range(count := int(self._settings.probes)):
+            self._settings = self._settings._replace(probe=probe, adds=self._sampled)
             self._send()
             region.run("adacubic_probe")
             self._point(PRODUCTS, derivatives.product(probes, last=probe == count - 1))
             self._send()
             region.run("adacubic_accumulate")
-        return loss.detach().reshape(())
+            self._sampled = True
+        return derivatives
+
+    def _relocate(self) -> Region:
+        region = self._locate()
+        if region is not self._region:
+            if self._losses or self._sampled:
+                raise RuntimeError("the parameters were changed in the middle of a step")
+            self._region = region
+        return region
+
+    def _gather(self) -> None:
+        """Leaves the loss and the gradient in the region's buffers."""
+        region, gradients, loss = self._region, self._gradients, reduce(torch.add, self._losses)
+        self.moved = [p for p in gradients if self.ranks is not None or gradients[p] is not None]
+        if not self.moved:
+            raise RuntimeError(f"the loss depends on none of AdaCubic's parameters. {USAGE}")
+        self._point(GRADIENTS, gradients)
+        for bucket in region.buckets:
+            bucket.table.stage_weights()
+        self._send()
+        region.run("adacubic_gather")
+        region.control.loss.copy_(loss)
+        self.loss_dtype, self._gradients = loss.dtype, {}
 
     def _point(self, array: int, tensors: ByParameter) -> None:
         for bucket in self._region.buckets:
@@ -147,18 +183,6 @@ class Attempt:
     def _send(self) -> None:
         for bucket in self._region.buckets:
             bucket.table.send(self._settings, self._plan.groups)
-
-    def _join_ranks(self, region: Region) -> None:
-        """autograd.grad never reaches DDP's reducer, so the averaging falls to us."""
-        for module in self.closure.modules:
-            if isinstance(module, DistributedDataParallel) and any(
-                param in region.probe_of for param in module.parameters()
-            ):
-                self.ranks = module.process_group
-                if region.seeded_from is not self.ranks:
-                    dist.broadcast(region.control.seed, group=self.ranks, group_src=0)
-                    region.seeded_from = self.ranks
-                return
 
     def _average_over_ranks(self) -> None:
         region = self._region

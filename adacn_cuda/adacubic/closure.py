@@ -1,157 +1,326 @@
-"""Evaluates AdaCubic's closure twice, so that the second time differs only in the weights."""
+"""Runs AdaCubic's closure twice, so that the second time differs only in the weights."""
 
 import inspect
-import random
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.backends import mha
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.nn.parallel import DistributedDataParallel
+import torch.nn.functional as F
+from torch import Tensor
 
-USAGE = (
-    "Call it as `loss = optimizer.step(lambda: criterion(model(x), y))`: the closure returns the "
-    "loss and does not call backward(). In Lightning use adacn_cuda.adapters.lightning, and in "
-    "Hugging Face Trainer use adacn_cuda.adapters.transformers."
-)
+from . import internals, recurrent
+from .backward import Backwards
+from .derivatives import ByParameter, Derivatives, Setting
+from .modules import Keeping, Modules, Roots, named_by, owns
+from .outside import OutsideResults
+from .randomness import Draws, Sharing
+from .substitutes import SUBSTITUTES
+from .undo import Undo, undoing
+from .usage import USAGE, scalar
+from .watcher import Handlers, Inspector, Watcher
 
+# Where a module may be about to change its state: it writes in place, or keeps a detached result.
+_IN_PLACE = [name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")]
+_KEEPING = [*_IN_PLACE, "__setitem__", "__iadd__", "__isub__", "__imul__", "detach"]
+STATEFUL = [getattr(Tensor, name) for name in _KEEPING]
+ATTENTION = F.scaled_dot_product_attention, F.multi_head_attention_forward
+_open_grad = internals.opened(torch.autograd.grad)
 
-class RandomState:
-    """Every global generator that a model might draw from, as it is now."""
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._devices = devices
-        self._setters: list[Callable[[], None]] = [
-            partial(torch.set_rng_state, torch.get_rng_state()),
-            partial(random.setstate, random.getstate()),
-        ]
-        if numpy := sys.modules.get("numpy.random"):
-            self._setters.append(partial(numpy.set_state, numpy.get_state()))
-        for device in devices:
-            if device.type != "cpu":
-                module = torch.get_device_module(device)
-                state = module.get_rng_state(device)
-                self._setters.append(partial(module.set_rng_state, state, device))
-
-    def restore(self) -> None:
-        for setter in self._setters:
-            setter()
-
-    @contextmanager
-    def rewound(self) -> Iterator[None]:
-        now = RandomState(self._devices)
-        try:
-            self.restore()
-            yield
-        finally:
-            now.restore()
+# Takes a loss, and a function that gives its derivatives for the parameters that it is passed.
+Consumer = Callable[[Tensor, Callable[[Sequence[Tensor]], Derivatives]], Derivatives]
 
 
-def _without_backward(function: Any) -> Callable[[], Any]:
-    if not callable(function):
+@dataclass
+class Habits:
+    """What an optimizer's closures have been seen to do. Watching them takes time."""
+
+    roots: Roots = field(default_factory=Roots)
+    takes_backward: dict[object, bool] = field(default_factory=dict)  # by the code of each
+    sharing: Sharing = field(default_factory=Sharing)
+    bypass: internals.CompilerBypass = field(default_factory=internals.CompilerBypass)
+    calls_backward: bool = False
+    needs_graph: bool = False  # in the second run too
+    drops_in_cudnn: bool = False
+
+    @property
+    def compiled(self) -> bool:
+        return self.bypass.used
+
+
+@dataclass
+class Part:
+    """One closure, and what its second run must repeat."""
+
+    function: Callable[[], Any]
+    eager: bool
+    watched: bool
+    draws: Draws | None
+    outside: OutsideResults | None  # only while the closure is new
+    backwards: Backwards = field(default_factory=Backwards)
+    hooks: list[internals.HookTable] = field(default_factory=list)
+    diverted: bool = False  # whether some operation went another way for being watched
+    substitutes: bool = False  # and must again, if checkpointing repeats it in the backward pass
+
+
+def parts_of(given: Any) -> Sequence[Callable[..., Any]]:
+    parts = given if isinstance(given, (list, tuple)) and given else [given]
+    if not all(map(callable, parts)):
         raise TypeError(f"AdaCubic.step() needs a closure. {USAGE}")
-    takes_backward = "backward" in inspect.signature(function).parameters
-    return partial(function, backward=False) if takes_backward else function
+    return parts
 
 
 class Closure:
-    """A function that returns the loss, or several whose losses add up to it."""
+    """The functions whose losses add up to that of one step.
 
-    def __init__(self, given: Any, second_order: bool) -> None:
-        parts = given if isinstance(given, (list, tuple)) and given else [given]
-        self.parts = list(map(_without_backward, parts))
-        self._second_order = second_order
-        self.modules: dict[nn.Module, None] = {}  # those that it runs, in order
-        self._norms: list[_BatchNorm] = []
-        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
-        self._copies: dict[int, Tensor] = {}
+    Each is watched in full the first time that its code is seen. After that, a step that needs
+    neither a second derivative nor a second run leaves it alone, unless it calls backward().
+    """
 
-    @contextmanager
-    def paths(self, grad: bool = True) -> Iterator[None]:
-        """Keeps to code that has a second derivative, and whose dropout can be replayed."""
-        cudnn = torch.backends.cudnn.enabled
+    def __init__(
+        self, habits: Habits, devices: Iterable[torch.device], second_order: bool, judged: bool
+    ) -> None:
+        """`devices` are those whose generators to rewind, and `judged` allows `again()`."""
+        self._habits, self._devices = habits, devices
+        self._second_order, self._judged = second_order, judged
+        self._parts: list[Part] = []
+        self.modules = self._watch_modules()
+        self.seeks_ddp = False
 
-        def enter(module: nn.Module, args: object) -> None:
-            if module not in self.modules:
-                self._discover(module)
-            if isinstance(module, nn.RNNBase):
-                torch._C._set_cudnn_enabled(False)
+    def first(
+        self, function: Callable[..., Any], params: Collection[Tensor], consume: Consumer
+    ) -> tuple[Tensor, ByParameter]:
+        """Runs one part, and returns its loss and gradient. `consume` may be called many times."""
+        habits, code = self._habits, _code_of(function)
+        new = code not in habits.takes_backward
+        if new:
+            takes_backward = "backward" in inspect.signature(function).parameters
+            habits.roots |= {id(m): m for m in named_by(function) if owns(m, params)}
+        else:
+            takes_backward = habits.takes_backward[code]
+        if takes_backward:
+            function = partial(function, backward=False)
+        # Only an eager run shows the modules. If it bypasses compiled code, which rounds and draws
+        # differently, it is taken back: a resumed run must equal one that went straight on.
+        rehearses = new and not self._second_order and not self._parts
+        if rehearses:
+            self.modules = Modules(habits.roots, _call.__code__, Keeping.ALL)
+        part = self._plan(function, new)
+        result = undoing(partial(self._first, part, params, consume))
+        habits.takes_backward[code] = takes_backward
+        if rehearses and habits.compiled:
+            assert part.draws
+            part.draws.rewind([])
+            self.modules.reset()
+            self.modules, result = self._watch_modules(), None
+        while result is None:
+            part = self._plan(function, new=False)
+            result = undoing(partial(self._first, part, params, consume))
+        self._parts.append(part)
+        return result
 
-        def leave(module: nn.Module, args: object, result: object) -> None:
-            if isinstance(module, nn.RNNBase):
-                torch._C._set_cudnn_enabled(cudnn)
-            # Under replicate(), or a direct call of forward(), no hook sees the DDP module itself.
-            if (wrapper := DistributedDataParallel._active_ddp_module) is not None:
-                self.modules.setdefault(wrapper)
+    def _watch_modules(self) -> Modules:
+        keeping = Keeping.INPUTS if self._judged else Keeping.NOTHING
+        return Modules(self._habits.roots, _call.__code__, keeping)
 
-        with ExitStack() as stack:
-            stack.callback(torch._C._set_cudnn_enabled, cudnn)
-            stack.enter_context(register_module_forward_pre_hook(enter))
-            stack.enter_context(register_module_forward_hook(leave))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.set_grad_enabled(grad))
-            # Without a graph, attention would take a path that rounds and pads differently.
-            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-            mha.set_fastpath_enabled(False)
+    def _plan(self, function: Callable[[], Any], new: bool) -> Part:
+        habits = self._habits
+        replayed = self._judged and (habits.drops_in_cudnn or not habits.compiled)
+        watched = new or self._second_order or replayed or habits.calls_backward
+        eager = new or self._second_order or (watched and not habits.compiled)
+        draws = Draws(self._devices, habits.sharing) if self._judged or new else None
+        return Part(function, eager, watched, draws, OutsideResults() if new else None)
+
+    def _first(
+        self, part: Part, params: Collection[Tensor], consume: Consumer, undo: Undo
+    ) -> tuple[Tensor, ByParameter] | None:
+        """Returns None if the closure must be run again, watched."""
+        habits, modules = self._habits, self.modules
+        backwards, outside = part.backwards, part.outside
+        if self._judged or part.eager:
+            modules.recall()
+        self._enter(part, True, undo)
+
+        def differentiate(
+            loss: Tensor, wanted: Any = None, others: Sequence[Tensor] = (), retains: bool = False
+        ) -> Derivatives:
+            if outside is not None:
+                outside.sift(loss, params)
+            grad = partial(self._grad, part)
+            setting = Setting(grad, part.hooks, outside is not None, self._judged, retains)
+
+            def derive(trained: Sequence[Tensor]) -> Derivatives:
+                chosen = trained if wanted is None else wanted
+                return Derivatives(loss, chosen, self._second_order, setting, others)
+
+            return consume(loss, derive)
+
+        if part.watched:
+            handlers = self._diversions(part) | backwards.first(params, differentiate, undo)
+            returned = undoing(partial(_call, part, self._watcher(part, handlers)))
+        else:
+            grads = [param.grad for param in params]
+            returned = undoing(partial(_call, part, None))
+            if any(p.grad is not grad for p, grad in zip(params, grads, strict=True)):
+                habits.calls_backward = True
+                for param, grad in zip(params, grads, strict=True):
+                    param.grad = grad
+                return None
+
+        habits.calls_backward |= bool(backwards.losses)
+        habits.needs_graph |= not all(backwards.ours)
+        if part.draws:
+            part.draws.end()
+        if backwards.losses:
+            result = reduce(torch.add, backwards.losses), backwards.gradients(params)
+            for earlier in self._parts:  # one set will do, and memory stays flat
+                earlier.backwards.filled = backwards.filled
+        else:
+            loss = scalar(returned, with_graph=True)
+            result = loss.detach().reshape(()), differentiate(loss).gradients
+        if outside is not None:
+            scripts = (isinstance(m, torch.jit.ScriptModule) for m in modules.found.values())
+            habits.needs_graph |= any(scripts)  # they may differentiate unseen
+        return result
+
+    def again(self) -> Tensor:
+        """The loss at the moved weights, from the state and the random numbers of the first run."""
+
+        def run(undo: Undo) -> Tensor:
+            self.modules.rewind(undo, same_code=not all(part.eager for part in self._parts))
+            return reduce(torch.add, [undoing(partial(self._again, p)) for p in self._parts])
+
+        return undoing(run)
+
+    def _again(self, part: Part, undo: Undo) -> Tensor:
+        assert part.draws
+        part.draws.rewind(undo)
+        # Without a graph, compiled code would be compiled again, and might draw differently.
+        self._enter(part, self._habits.needs_graph or not part.eager, undo)
+        losses: list[Tensor] = []
+        handlers, watcher = self._diversions(part), None
+        if part.backwards.ours or not part.eager:
+            handlers |= part.backwards.again(losses, undo)
+        if not part.eager:
+            watcher = _around_compiled(handlers) if part.watched else None
+        elif part.outside:
+            watcher = Inspector(handlers, part.outside.refuse)
+        elif part.diverted or part.backwards.ours:
+            watcher = Watcher(handlers)
+        returned = undoing(partial(_call, part, watcher))
+        if part.outside:
+            part.outside.refuse(returned)
+        return reduce(torch.add, losses or [scalar(returned, False).detach().reshape(())])
+
+    def _enter(self, part: Part, grad: bool, undo: Undo) -> None:
+        undo.append(partial(torch.set_grad_enabled, torch.is_grad_enabled()))
+        torch.set_grad_enabled(grad)
+        if part.eager:
+            self._habits.bypass.enter(undo)
+
+    def _watcher(self, part: Part, handlers: Handlers) -> Watcher:
+        modules = self.modules
+        if not part.eager:
+            del handlers[Tensor.zero_]
+            return _around_compiled(handlers)
+
+        def stateful(func: Any, *args: Any, **kwargs: Any) -> Any:
+            modules.look()
+            return func(*args, **kwargs)
+
+        def with_graph(func: Any, *args: Any, **kwargs: Any) -> Any:
+            self._habits.needs_graph = True
+            return func(*args, **kwargs)
+
+        def register_hook(func: Any, tensor: Tensor, hook: Any) -> Any:
+            handle = with_graph(func, tensor, hook)
+            part.hooks.append(handle.hooks_dict_ref())
+            return handle
+
+        handlers |= {Tensor.retain_grad: with_graph, Tensor.register_hook: register_hook}
+        if (outside := part.outside) is not None:
+
+            def inspect(args: Any, kwargs: Any) -> None:
+                modules.look()
+                outside.take(args, kwargs)
+
+            return Inspector(handlers, inspect, outside.make)
+        if self.seeks_ddp:
+            return Inspector(handlers, modules.look)
+        return Watcher(dict.fromkeys(STATEFUL, stateful) | handlers)
+
+    def _diversions(self, part: Part) -> Handlers:
+        """Keeps to operations with the derivatives needed, and dropout that can be replayed."""
+        habits = self._habits
+
+        def substitute(func: Any, *args: Any, **kwargs: Any) -> Any:
+            result = SUBSTITUTES[func](func, *args, **kwargs)
+            if result is NotImplemented:
+                return func(*args, **kwargs)
+            part.diverted = part.substitutes = True
+            return result
+
+        def attend(func: Any, *args: Any, **kwargs: Any) -> Any:
             if self._second_order:
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            yield
+                return substitute(func, *args, **kwargs)
+            # Without a graph, a GPU may choose another kernel, and so draw other masks. Without a
+            # mode too, torch's attention modules take a path that rounds and pads differently.
+            habits.needs_graph |= not args[0].is_cpu if args else True
+            part.diverted |= func is F.multi_head_attention_forward
+            return func(*args, **kwargs)
 
-    def _discover(self, root: nn.Module) -> None:
-        """Notes the modules under `root`, and copies their buffers before they can change."""
-        pending = [root]
-        for module in pending:
-            if module in self.modules:
-                continue
-            self.modules[module] = None
-            pending += [child for child in module._modules.values() if child is not None]
-            stock = isinstance(module, _BatchNorm) and type(module).forward is _BatchNorm.forward
-            if stock and module.track_running_stats:
-                self._norms.append(module)  # type: ignore[arg-type]
-                continue
-            for name, buffer in module._buffers.items():
-                if buffer is not None and not nn.parameter.is_lazy(buffer):
-                    if id(buffer) not in self._copies:
-                        self._copies[id(buffer)] = buffer.detach().clone()
-                    self._buffers.append((module, name, self._copies[id(buffer)]))
+        def recur(func: Any, *args: Any) -> Any:
+            call = recurrent.Call.of(args)
+            if not recurrent.takes_cudnn(call):
+                return func(*args)
+            habits.drops_in_cudnn |= call.drops
+            if not (self._second_order or (self._judged and call.drops)):
+                return func(*args)
+            part.diverted = part.substitutes = True
+            return recurrent.unrolled(func, call)
 
-    def first(self, part: Callable[[], Any], params: Iterable[Tensor]) -> Tensor:
-        """One part of the loss, with its graph. Call it under `paths()`."""
-        grads = [(p, p.grad, p.grad._version if p.grad is not None else 0) for p in params]
-        loss = _call(part)
-        for param, grad, version in grads:
-            if (now := param.grad) is not None and (now is not grad or now._version != version):
-                raise RuntimeError(f"AdaCubic's closure called backward() itself. {USAGE}")
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TypeError(f"AdaCubic's closure must return a scalar tensor, not {got}. {USAGE}")
-        if not loss.requires_grad:
-            raise RuntimeError(
-                f"AdaCubic's closure returned a loss with no graph; remove detach(), item() and "
-                f"no_grad(). {USAGE}"
-            )
-        return loss
+        def grad(func: Any, *args: Any, **kwargs: Any) -> Any:
+            habits.needs_graph = True
+            return self._grad(part, *args, **kwargs)
 
-    def again(self, grad: bool) -> Tensor:
-        """The loss at the moved weights. It runs on the copies of the buffers."""
-        with ExitStack() as stack:
-            stack.enter_context(self.paths(grad))
-            for norm in self._norms:  # in training, it then leaves its statistics alone
-                stack.callback(norm.__dict__.__setitem__, "track_running_stats", True)
-                norm.__dict__["track_running_stats"] = False
-            for module, name, copy in self._buffers:
-                stack.callback(module._buffers.__setitem__, name, module._buffers[name])
-                module._buffers[name] = copy
-            return reduce(torch.add, (_call(part).detach().reshape(()) for part in self.parts))
+        handlers: Handlers = dict.fromkeys(recurrent.CELLS, recur)
+        if not part.eager:
+            return handlers if habits.drops_in_cudnn else {}
+        if self._second_order:
+            handlers |= dict.fromkeys(SUBSTITUTES, substitute)
+        return handlers | dict.fromkeys(ATTENTION, attend) | {torch.autograd.grad: grad}
+
+    def _grad(self, part: Part, *args: Any, **kwargs: Any) -> Any:
+        """torch.autograd.grad, with checkpointed code running as it did the first time."""
+        bypasses = part.eager and self._habits.compiled
+        if not (part.substitutes or bypasses):
+            return torch.autograd.grad(*args, **kwargs)
+
+        def run(undo: Undo) -> Any:
+            if bypasses:  # which would not reach a GPU's own thread
+                threads = torch.autograd.set_multithreading_enabled
+                undo.append(partial(threads, torch.autograd.is_multithreading_enabled()))
+                threads(False)
+            if part.substitutes:
+                Watcher(self._diversions(part)).enter(undo)
+            return _open_grad(*args, **kwargs)
+
+        return undoing(run)
 
 
-def _call(part: Callable[[], Any]) -> Any:
+def _call(part: Part, watcher: Watcher | None, undo: Undo) -> Any:
     torch.clear_autocast_cache()  # an outer autocast holds casts of the weights as they were
-    return part()
+    if watcher:
+        watcher.enter(undo)
+    return part.function()
+
+
+def _around_compiled(handlers: Handlers) -> Watcher:
+    return Watcher({func: torch.compiler.disable(handler) for func, handler in handlers.items()})
+
+
+def _code_of(function: Any) -> object:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(inspect.unwrap(function), "__code__", type(function))

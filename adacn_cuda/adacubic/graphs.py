@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..devices import upload
 from ..records import AdaCubicGroup
-from .attempt import Attempt, Phases, Plan
+from .attempt import Attempt, Context, Phases, Plan
+from .randomness import Draws
 from .recorder import Recorder, recorder_for
 from .region import Region
 
@@ -45,8 +46,8 @@ class GraphedStep:
             )
         return self._optimizer.step(GraphedCall(self, inputs))
 
-    def run(self, inputs: tuple[Tensor, ...], plan: Plan, locate: Callable[[], Region]) -> Attempt:
-        region = locate()
+    def run(self, inputs: tuple[Tensor, ...], plan: Plan, context: Context) -> Attempt:
+        region = context.locate()
         device = region.lead.device
         if (baked := self._baked_values(region, plan)) != self._baked:
             self._baked, self._recordings = baked, {}
@@ -54,26 +55,25 @@ class GraphedStep:
             shape = len(plan.groups), len(AdaCubicGroup._fields)
             self._groups = torch.empty(shape, dtype=torch.float64, device=region.lead.home)
         if self._recorder is None:
-            attempt = Attempt(partial(self._function, *inputs), plan, locate)
-            attempt.phases().run(region)
+            attempt = Attempt(plan, context, region)
+            attempt.phases([partial(self._function, *inputs)]).run()
             return attempt
 
         kind = plan.settings.probes, *((t.shape, t.dtype, t.stride()) for t in inputs)
         if kind not in self._recordings:
-            attempt = Attempt(
-                partial(self._function, *(t.to(device) for t in inputs)), plan, locate
-            )
-            self._recorder.warm_up(lambda: attempt.phases().run(region))
-            self._modules = list(attempt.closure.modules)
-            self._baked = self._baked_values(locate(), plan)
+            attempt = Attempt(plan, context, region)
+            function = partial(self._function, *(t.to(device) for t in inputs))
+            self._recorder.warm_up(attempt.phases([function]).run)
+            self._modules = list(attempt.closure.modules.found.values())
+            self._baked = self._baked_values(context.locate(), plan)
             self._recordings[kind] = None
             return attempt
-        recording = self._recordings[kind] or self._record(inputs, plan, locate, self._recorder)
+        recording = self._recordings[kind] or self._record(inputs, plan, context, self._recorder)
         self._recordings[kind] = recording
         self._send_groups(plan)
         for static, tensor in zip(recording.inputs, inputs, strict=True):
             static.detach().copy_(tensor, non_blocking=True)
-        recording.phases.run(region)
+        recording.phases.run(Draws(region.devices, context.habits.sharing))
         torch.autograd.graph.increment_version(recording.attempt.moved)
         torch.clear_autocast_cache()
         return recording.attempt
@@ -92,20 +92,19 @@ class GraphedStep:
         self,
         inputs: tuple[Tensor, ...],
         plan: Plan,
-        locate: Callable[[], Region],
+        context: Context,
         recorder: Recorder,
     ) -> Recording:
-        region = locate()
+        region = context.locate()
         if len(region.devices) > 1 or region.seeded_from is not None:
             raise RuntimeError("a graphed step needs one GPU and no DDP; call step() instead")
         static = [
             t.detach().to(region.lead.device, copy=True).requires_grad_(t.requires_grad)
             for t in inputs
         ]
-        attempt = Attempt(
-            partial(self._function, *static), plan._replace(groups=self._groups), locate
-        )
-        return Recording(static, attempt, Phases(*recorder.capture(attempt.phases())))
+        attempt = Attempt(plan._replace(groups=self._groups), context, region)
+        phases = attempt.phases([partial(self._function, *static)])
+        return Recording(static, attempt, Phases(*recorder.capture(phases)))
 
     def _baked_values(self, region: Region, plan: Plan) -> object:
         """What a graph takes for granted. When any of it changes, the graphs are made again."""

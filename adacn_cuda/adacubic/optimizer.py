@@ -1,7 +1,8 @@
 """AdaCubic (Tsingalis, Kotropoulos and Briat 2026, arXiv:2604.09437)."""
 
-import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,12 @@ from ..flat.options import Group, common, flag, number, number_or_tensor
 from ..flat.schema import Schema
 from ..flat.slots import Slot
 from ..records import AdaCubicGroup, AdaCubicSettings, Control, Value
-from .attempt import Attempt, Plan
+from .attempt import Attempt, Context, Plan
 from .bucket import SCHEMA, AdaCubicBucket
+from .closure import Habits, parts_of
 from .graphs import GraphedCall, GraphedStep
 from .region import Region
+from .team import Team
 
 RULES = {
     "eta1": options.FRACTION,
@@ -33,6 +36,7 @@ RULES = {
     "hessian_every": options.COUNT,
     "hessian_beta": options.DECAY_RATE,
 }
+STALL_INTERVAL = 4  # steps between looks at the count of stalls
 NOT_NEEDED = {
     "grad_tol": "it only printed a message there; read optimizer.last_step instead",
     "gamma1": "it applied to steps that raise the loss, which are always rejected here",
@@ -80,6 +84,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         "hyperparameter in a tensor was out of range; see optimizer.skipped"
     )
     _region: Region | None = None
+    _pending: Attempt | None = None  # begun by accumulate()
 
     def __init__(
         self,
@@ -125,35 +130,54 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
             "hessian_every": hessian_every,
             "hessian_beta": hessian_beta,
         }
-        # Compiled modules complain of the hooks with which a step finds the model.
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         super().__init__(params, defaults, backend, seed=(seed ^ seed >> 32) & 0xFFFFFFFF)
 
     @torch.compiler.disable
     def step(self, closure: Any = None) -> Any:
         """Takes one step, and returns the loss that it started from.
 
-        The closure returns the loss and does not call `backward()`. It is called twice, with the
-        same random numbers. `p.grad` is neither read nor written.
+        The closure returns the loss. It need not call `zero_grad()` and `backward()`, but may, as
+        for `torch.optim.LBFGS`. It is called twice, with the same random numbers.
 
-        To accumulate gradients, pass a list of closures. Their losses are added up, and only one
-        is differentiated at a time.
+        To accumulate gradients, pass a list of closures, or call `accumulate` first. The losses are
+        added up, and only one is differentiated at a time.
         """
-        region = self._locate()
-        if capturing(region.lead.home):
-            raise RuntimeError(
-                "a plain capture cannot replay dropout or follow hessian_every; use "
-                "`step = optimizer.graphed(loss_function)`, then `step(x, y)`"
-            )
+        pending, self._pending = self._pending, None
+        region, plan = self._prepare()
         if isinstance(closure, GraphedCall):
-            attempt = closure.step.run(closure.inputs, self._plan(), self._locate)
+            if pending:
+                raise RuntimeError("a graphed step cannot follow accumulate(); call step() instead")
+            attempt = closure.step.run(closure.inputs, plan, self._context())
         else:
-            attempt = Attempt(closure, self._plan(), self._locate)
-            attempt.phases().run(region)
+            functions = [] if pending and closure is None else parts_of(closure)
+            attempt = pending or Attempt(plan, self._context(), region)
+            attempt.follow(plan)
+            attempt.phases(functions).run()
         self._steps += 1
         assert self._region
         self._monitor.after_step(self._region.lead.home, self._skipped)
+        if self._steps % STALL_INTERVAL == 0:
+            self._region.monitor.after_step(
+                self._region.lead.home, self._region.control.stalls.clone
+            )
         return self._region.control.loss.to(attempt.loss_dtype, copy=True)
+
+    @torch.compiler.disable
+    def accumulate(self, closure: Callable[..., Any]) -> Tensor:
+        """Adds a closure to the coming step, and returns its loss. `step()` then needs no closure.
+
+        It is differentiated now, and called again by `step()`, so it must keep its own batch.
+        """
+        pending, self._pending = self._pending, None
+        region, plan = self._prepare()
+        attempt = pending or Attempt(plan, self._context(), region)
+        loss = reduce(torch.add, map(attempt.add, parts_of(closure)))
+        self._pending = attempt
+        return loss
+
+    def discard_accumulated(self) -> None:
+        """Drops the closures that `accumulate` has been given since the last step."""
+        self._pending = None
 
     def graphed(self, function: Callable[..., Tensor]) -> GraphedStep:
         """Returns a function that takes a whole step by replaying CUDA graphs.
@@ -173,6 +197,25 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
             return None
         c = Control.of(self._region.buffer.clone())
         return LastStep(c.loss, c.ratio, c.radius, c.nu, c.accepted.bool(), c.passes.long())
+
+    def _prepare(self) -> tuple[Region, Plan]:
+        region = self._locate()
+        if capturing(region.lead.home):
+            raise RuntimeError(
+                "a plain capture cannot replay dropout or follow hessian_every; use "
+                "`step = optimizer.graphed(loss_function)`, then `step(x, y)`"
+            )
+        return region, self._plan()
+
+    @cached_property
+    def _memory(self) -> tuple[Habits, Team]:
+        """What outlasts a step without being state: a copy of the optimizer learns it anew."""
+        return Habits(), Team()
+
+    def _context(self) -> Context:
+        habits, team = self._memory
+        team.named = [self._group] if self._group_known else []
+        return Context(partial(AdaCubic._locate, weakref.proxy(self)), habits, team)
 
     def _locate(self) -> Region:
         self._begin_step()

@@ -9,8 +9,17 @@ from torch import Tensor
 from .. import backends
 from ..flat.bucket import bind
 from ..flat.slots import Slot
+from ..monitor import SkipMonitor
 from ..records import POINTS, Control
 from .bucket import AdaCubicBucket
+
+STALLED = (
+    "AdaCubic has stalled (count: {}): even very short steps did not lower the loss, so it has "
+    "reset its radius and tolerates small rises for a while. Check that the closure's two runs "
+    "differ only in the weights: it must not load data, keep state outside its modules, or draw "
+    "from a generator of its own or one that another thread uses, and it must hold the whole "
+    "forward pass. Otherwise the loss is not smooth here, as with an L1 term or hard routing"
+)
 
 
 class Region:
@@ -42,7 +51,7 @@ class Region:
             for bucket in self.buckets
             for i, slot in enumerate(bucket.slots)
         }
-        self.trial_needs_grad = False  # until a closure turns out to differentiate, as PINNs do
+        self.monitor = SkipMonitor(STALLED)
         self.seeded_from: object = None  # the process group whose seed it has
 
     def run(self, *passes: str) -> None:

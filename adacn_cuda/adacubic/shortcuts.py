@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .internals import BATCH_NORMS, CONVOLUTION, saved, unpacks_once
+
 Gradients = Sequence[Tensor | None]
 aten = torch.ops.aten
 
@@ -29,20 +31,15 @@ class _Regrafted(torch.autograd.Function):
         return None, None, *ctx.rule(*ctx.saved_tensors, *probes, ctx.needs_input_grad[2:])
 
 
-def _can_regraft(node: Any, grad: Tensor | None) -> bool:
-    # Activation checkpointing lets a saved tensor be unpacked only once.
-    return grad is not None and node._raw_saved_input.unpack_hook is None
-
-
 def _convolution(node: Any, results: Gradients, grads: Gradients) -> Gradients | None:
     """Convolution is bilinear, so its second derivative is more convolutions of the same shapes.
 
     torch instead swaps batch and channels, and convolves with a kernel as large as the image.
     """
-    if not _can_regraft(node, grads[0]) or node._saved_input.is_complex():
+    if grads[0] is None or unpacks_once(node) or grads[0].is_complex():
         return None
     names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    geometry = [getattr(node, f"_saved_{name}") for name in names]
+    geometry = saved(node, *names)
 
     def rule(gy: Tensor, x: Tensor, w: Tensor, ux: Any, uw: Any, ub: Any, needs: Any) -> Any:
         mask = [needs[1] and uw is not None, needs[2] and ux is not None, False]
@@ -56,7 +53,7 @@ def _convolution(node: Any, results: Gradients, grads: Gradients) -> Gradients |
             dgy = ub.view(-1, *[1] * (gy.ndim - 2)).expand_as(gy)
         return dgy, dx if mask[0] else None, dw if mask[1] else None
 
-    return _Regrafted.apply(rule, results, grads[0], node._saved_input, node._saved_weight)
+    return _Regrafted.apply(rule, results, grads[0], *saved(node, "input", "weight"))
 
 
 def _batch_norm(node: Any, results: Gradients, grads: Gradients) -> Gradients | None:
@@ -64,12 +61,10 @@ def _batch_norm(node: Any, results: Gradients, grads: Gradients) -> Gradients | 
 
     P is what the fused first derivative computes, so that does most of the second one too.
     """
-    if not _can_regraft(node, grads[0]) or not node._saved_training:
+    if grads[0] is None or unpacks_once(node) or any(result is None for result in results):
         return None
-    if any(result is None for result in results):
-        return None
-    mean, r = node._saved_result1, node._saved_result2
-    if r.itemsize < 4:
+    training, mean, r = saved(node, "training", "result1", "result2")
+    if not training or r.itemsize < 4:
         return None
     _, gy_n, gy_sum = (result.detach() for result in results)  # type: ignore[union-attr]
 
@@ -90,11 +85,10 @@ def _batch_norm(node: Any, results: Gradients, grads: Gradients) -> Gradients | 
         dx = torch.addcmul((by_gy * gy_sum / -count).view(shape), centred, by_centred.view(shape))
         return dgy, dx.addcmul_(gy, by_gy.view(shape)).addcmul_(p, (-wr * gy_n).view(shape)), dw
 
-    return _Regrafted.apply(rule, results, grads[0], node._saved_input, node._saved_weight)
+    return _Regrafted.apply(rule, results, grads[0], *saved(node, "input", "weight"))
 
 
 SHORTCUTS: dict[str, Callable[[Any, Gradients, Gradients], Gradients | None]] = {
-    "ConvolutionBackward0": _convolution,
-    "NativeBatchNormBackward0": _batch_norm,
-    "CudnnBatchNormBackward0": _batch_norm,
+    CONVOLUTION: _convolution,
+    **dict.fromkeys(BATCH_NORMS, _batch_norm),
 }

@@ -1,12 +1,9 @@
 """AdaCubic in Lightning."""
 
-import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torchmetrics import Metric
@@ -38,13 +35,12 @@ def _detached(value: Any) -> Any:
 class AdaCubicCallback(Callback):
     """Lets AdaCubic run an ordinary `training_step`: `Trainer(callbacks=[AdaCubicCallback()])`.
 
-    Batches are kept until the optimizer steps. `training_step` then runs twice on each, and only
-    the first run is logged. Until then, `on_train_batch_end` gets the previous step's outputs.
+    `training_step` runs as usual when its batch comes, and again at the trial point when the
+    optimizer steps. Only the first run is logged, and its outputs are what the hooks get.
     """
 
     def __init__(self) -> None:
         self._patches = ExitStack()
-        self._batches: list[tuple[Any, ...]] = []
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         optimizers = trainer.optimizers
@@ -57,44 +53,39 @@ class AdaCubicCallback(Callback):
         if trainer.gradient_clip_val:
             raise ValueError("AdaCubic's trust region bounds each step; remove gradient_clip_val")
 
-        training_step = trainer.strategy.training_step
-        outputs: list[Any] = [torch.zeros((), device=module.device)]
-        closures = []
+        optimizer, training_step = optimizers[0], trainer.strategy.training_step
 
-        def loss(batch: tuple[Any, ...], runs: list[None]) -> Tensor:
-            with ExitStack() as stack:
-                stack.enter_context(replaced(module, _current_fx_name="training_step"))
-                if runs:
-                    stack.enter_context(_unrecorded(module))
-                output = training_step(*batch)
-            if output is None:
-                raise ValueError("with AdaCubic, training_step must return a loss for every batch")
-            if not runs:
-                outputs[0] = _detached(output)
-            runs.append(None)
-            value = output if isinstance(output, Tensor) else output["loss"]  # type: ignore[index]
-            return value / trainer.accumulate_grad_batches
+        def accumulate(*batch: Any) -> Any:
+            outputs: list[Any] = []
 
-        def before(optimizer: Any, args: Any, kwargs: Any) -> Any:
-            closures.append(kwargs["closure"])
-            batches, self._batches = self._batches, []
-            return args, {"closure": [partial(loss, batch, []) for batch in batches]}
+            def loss() -> Tensor:
+                with _unrecorded(module) if outputs else nullcontext():
+                    output = training_step(*batch)
+                if output is None:
+                    raise ValueError("with AdaCubic, training_step must always return a loss")
+                if not outputs:
+                    outputs.append(_detached(output))
+                value = output if isinstance(output, Tensor) else output["loss"]  # type: ignore[index]
+                return value / trainer.accumulate_grad_batches
 
-        def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-            closures.pop()()  # Lightning's own closure, for its hooks and its record of the outputs
+            optimizer.accumulate(loss)
+            return outputs[0]
 
-        self._batches = []
+        def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+            kwargs["closure"]()  # Lightning's own: it runs the last batch, and the hooks
+            return args, {}
+
         enter = self._patches.enter_context
-        enter(replaced(trainer.strategy, training_step=lambda *_: outputs[0]))
+        enter(replaced(trainer.strategy, training_step=accumulate))
         enter(replaced(module, backward=ignore))
-        enter(optimizers[0].register_step_pre_hook(before))
-        enter(optimizers[0].register_step_post_hook(after))
+        enter(optimizer.register_step_pre_hook(before_step))
+        self._patches.callback(optimizer.discard_accumulated)
 
     def on_train_batch_start(
         self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        takes_index = len(inspect.signature(module.training_step).parameters) > 1
-        self._batches.append((batch, batch_idx) if takes_index else (batch,))
+        if batch_idx % trainer.accumulate_grad_batches == 0:  # where Lightning drops old gradients
+            trainer.optimizers[0].discard_accumulated()  # type: ignore[attr-defined]
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._patches.close()

@@ -8,7 +8,7 @@ namespace fused::adacubic {
 constexpr int kPoints = 8;  // shifts tried in one pass; also the doubles per tile in `partials`
 
 struct Settings {
-  FIELDS(double eta1, eta2, alpha1, alpha2, kappa_easy, xi_min, xi_max, hessian_beta;
+  FIELDS(double eta1, eta2, alpha1, alpha2, kappa_easy, xi0, xi_min, xi_max, hessian_beta;
          double probes;       // 0 on a step that keeps its Hessian estimate
          double probe, adds;  // the current probe, and whether the sample already holds a product
          double share;        // 1 / ranks
@@ -19,12 +19,19 @@ struct Group {
   FIELDS(double lr, weight_decay;)
 };
 
+// A stall is a rejection that a smooth loss, evaluated the same way twice, would not give: the
+// region has collapsed, the slope dwarfs the curvature, and the loss is neither flat nor gone.
+constexpr double kCollapse = 1e-11, kSteep = 100, kFlat = 1e-8, kGone = 1e-4;
+// After one, a rise by this share of the loss counts as noise, so that steps can cross a kink.
+constexpr double kSlack = 0.03, kFade = 0.995;
+
 constexpr double kDone = 0, kSearch = 1, kLocate = 2;
 
 // The trust region and the state of the solve. It never leaves the device.
 struct Control {
   FIELDS(double xi, step, seed, skipped;
          double loss, trial_loss, ratio, radius, nu, accepted, passes;
+         double stalls, slack, peak;  // the last is the greatest |loss| so far
          double valid, stage;
          double unit, norm;    // scales the gradient to this norm: 1, unless it is extreme
          double base;          // the least H where g is not 0

@@ -44,7 +44,7 @@ struct Survey {
       const double per_radius = 1 / std::cbrt(args.control->xi);
       const auto visit = [&](auto, auto& out, auto gradient, auto before, auto sample,
                              auto& after) {
-        const auto average = (1 - weight) * before + weight * sample;
+        const auto average = (1 - weight) * before + weight * finite_or_zero(sample);
         const auto g = convert<double>(magnitude(gradient)), h = convert<double>(average + decay);
         const auto none = spread<decltype(+g)>(INFINITY);
         after = average;

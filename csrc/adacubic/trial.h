@@ -84,7 +84,7 @@ struct Verdict {
     const double slope = c.unit * c.radius;
     const bool interior = c.least >= 0 && c.shift <= larger(c.base * slope, settings.tiny);
     c.nu = interior ? 0 : 2 * (c.shift / slope - c.base) / c.radius;
-    const double delta = settings.noise * std::fabs(c.loss);
+    const double size = std::fabs(c.loss), delta = (settings.noise + c.slack) * size;
     const double predicted =
         delta - (model.at[kLinear] + model.at[kQuadratic] / 2 + c.nu * cube / 6);
     const double actual = delta + (c.loss - c.trial_loss - model.at[kDecay]);
@@ -94,6 +94,18 @@ struct Verdict {
     double xi = c.xi;
     if (c.accepted && c.ratio >= settings.eta2) xi = larger(settings.alpha1 * cube, xi);
     if (!c.accepted && cube > 0) xi = larger(settings.alpha2 * cube, settings.xi_min);
+
+    const double curvature =
+        larger(std::fabs(c.least), std::fabs(model.at[kQuadratic]) / model.at[kLength]);
+    c.peak = larger(c.peak, size);
+    c.slack *= kFade;
+    if (!c.accepted && c.xi <= kCollapse * smaller(settings.xi0, 0.1) &&
+        c.nu * c.radius / 2 > kSteep * curvature && predicted > kFlat * size &&
+        size > kGone * c.peak) {
+      c.stalls += 1;
+      c.slack = kSlack;
+      xi = settings.xi0;
+    }
     c.xi = smaller(xi, settings.xi_max);
   }
 };

@@ -18,7 +18,7 @@ from adacn_cuda.adacubic import derivatives
 from tests.support.helpers import assert_same, resident_bytes, snapshot
 from tests.support.models import cnn, data
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 
 class Last(nn.Module):
@@ -58,7 +58,6 @@ def flags():
 
 @pytest.mark.parametrize("every", [1, 3])
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.filterwarnings("ignore:Using `torch.compile")  # pytest puts its own filters first
 def test_models_train_unchanged(fast, name, every):
     model, (x, y), before = MODELS[name]().to(fast.device), data(fast.device), flags()
     optimizer = fast.adacubic(model.parameters(), hessian_every=every)
@@ -149,7 +148,9 @@ def test_the_radius_survives_bfloat16_rounding_noise(fast, monkeypatch):
 
     ours = final_radius()
     monkeypatch.setattr(derivatives, "AVERAGING", 0)
-    assert ours > 3e-3 and final_radius() < ours / 10
+    with pytest.warns(RuntimeWarning, match="stalled"):
+        final_radius()
+    assert ours > 3e-3
 
 
 @pytest.mark.parametrize(
@@ -275,18 +276,10 @@ def test_a_missing_second_derivative_is_reported(fast, function):
     assert optimizer.state[p]["hessian"].eq(2).all()
 
 
-def calls_backward(p, **options):
-    loss = p.square().sum()
-    loss.backward(**options)
-    return loss
-
-
 @pytest.mark.parametrize(
     "closure",
     [
         None,
-        calls_backward,
-        lambda p: calls_backward(p, retain_graph=True),
         lambda p: p.sum().detach(),
         lambda p: p.sum().item(),
         lambda p: (p.sum(), p),

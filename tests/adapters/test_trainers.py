@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
@@ -38,8 +39,9 @@ def test_lightning(cls, accumulate, mixed):
     mean = pytest.approx(sum(losses) / len(losses))
     assert trainer.callback_metrics["loss_epoch"].item() == mean
     assert module.mean.compute().item() == mean
-    if accumulate == 1:
-        assert [(o["index"], o["loss"].item()) for o in module.seen] == list(enumerate(losses))
+    assert [output["index"] for output in module.seen] == list(range(len(loader())))
+    seen = torch.stack([output["loss"] for output in module.seen]).view(-1, accumulate).sum(1)
+    assert seen.tolist() == losses
     assert "backward" not in vars(module) and "training_step" not in vars(trainer.strategy)
 
 
@@ -50,10 +52,11 @@ def test_lightning_resumes(cls, tmp_path):
     assert_same(list(module.parameters()), plain(cls, epochs=2)[0])
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_stock_lightning_names_the_adapter(accumulate):
+def test_stock_lightning_trains_or_names_the_adapter():
+    _, module = fit(AdaCubic, adapter=False)
+    assert_same(list(module.parameters()), plain(AdaCubic)[0])
     with pytest.raises(RuntimeError, match=r"adapters\.lightning"):
-        fit(AdaCubic, adapter=False, accumulate_grad_batches=accumulate)
+        fit(AdaCubic, adapter=False, accumulate_grad_batches=2)
     with pytest.raises(ValueError, match="gradient_clip_val"):
         fit(AdaCubic, gradient_clip_val=1.0)
 

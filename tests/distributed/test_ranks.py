@@ -16,6 +16,8 @@ CASES = [
     "ddp_adacubic_with_norm_dropout_and_unused_parameters",
     "adacubic_finds_ddp_that_is_not_called_as_a_module",
     "adacubic_outside_ddp_uses_no_collectives",
+    "adacubic_without_ddp_must_be_told_what_is_meant",
+    "adacubic_takes_a_standard_closure_and_a_late_wrapper",
     "one_rank_has_nan",
     "fsdp",
     "fsdp_checkpoints_are_current",

@@ -44,14 +44,19 @@ def flat(tensors):
 def observed(loss, params, probes):
     """The loss, which adds to `probes` each vector that its Hessian is multiplied by."""
 
-    def watch(gradient):
-        if gradient.requires_grad:
-            gradient.register_hook(lambda z: probes.append(flat([z])))
+    class Spy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
 
-    x = torch.cat([p.flatten() for p in params]).double()
-    if x.requires_grad:
-        x.register_hook(watch)
-    return loss(x)
+        @staticmethod
+        def backward(ctx, gradient):
+            gradient = gradient.clone()
+            if gradient.requires_grad:
+                gradient.register_hook(lambda z: probes.append(flat([z])))
+            return gradient
+
+    return loss(Spy.apply(torch.cat([p.flatten() for p in params]).double()))
 
 
 def check(target, dtype, loss, steps, options, misread=None):

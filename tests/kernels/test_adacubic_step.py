@@ -132,9 +132,8 @@ def test_weight_decay_equals_a_penalty_in_the_loss(target):
     [
         lambda x: x.sum() * 0 + math.nan,
         lambda x: (x - x.detach()).abs().sqrt().sum(),
-        lambda x: ((x - x.detach()) * 1e30).square().sum(),
     ],
-    ids=["loss", "gradient", "hessian"],
+    ids=["loss", "gradient"],
 )
 def test_a_non_finite_start_changes_nothing_and_warns_later(target, fault):
     (x,) = target.params([(5,)])
@@ -147,6 +146,32 @@ def test_a_non_finite_start_changes_nothing_and_warns_later(target, fault):
     with pytest.warns(RuntimeWarning, match="skipped 1 steps"):
         for k in range(1 if target.device == "cpu" else 20):
             descend(optimizer, [k])
+
+
+@pytest.mark.parametrize(
+    "fault", [torch.norm, lambda x: (x * 1e30).square().sum()], ids=["nan", "inf"]
+)
+def test_non_finite_curvature_counts_as_none(target, fault):
+    x, y = target.params([(5,), (3,)])
+    start, optimizer = x.detach().clone(), target.adacubic([x, y], xi0=1e-6)
+    optimizer.step(lambda: fault(x - x.detach()).clamp(max=1) + 1e6 * x.sum() + y.square().sum())
+    assert optimizer.skipped == 0 and optimizer.last_step.accepted and (x < start).all()
+    assert not optimizer.state[x]["hessian"].any() and optimizer.state[y]["hessian"].eq(2).all()
+
+
+def test_a_stall_resets_the_radius_and_lets_the_loss_rise_a_little(target):
+    (x,) = target.params([(5,)], torch.float64)
+    optimizer = target.adacubic([x])
+
+    def step(rise):
+        rises = iter([0, rise])
+        optimizer.step(lambda: (x - x.detach()).sum() * 1e-3 + 1 + next(rises))
+        return bool(optimizer.last_step.accepted)
+
+    assert not step(0.01) and optimizer.state[x]["xi"] < 0.05
+    optimizer.state[x]["xi"].fill_(1e-13)
+    assert not step(0.01) and optimizer.state[x]["xi"] == 0.05
+    assert step(0.01) and not step(0.1)
 
 
 def test_a_zero_gradient_batch_keeps_the_radius(target):

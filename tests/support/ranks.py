@@ -153,6 +153,47 @@ def adacubic_outside_ddp_uses_no_collectives():
     assert not calls
 
 
+def adacubic_without_ddp_must_be_told_what_is_meant():
+    def run(model, *group):
+        optimizer = AdaCubic(model.parameters(), seed=RANK)
+        for each in group:
+            optimizer.set_process_group(each)
+        return train(model, optimizer)
+
+    def differing():
+        model = network()
+        model[0].bias.data += RANK
+        return model
+
+    for make in (network, lambda: DDP(network()).module):
+        model = make()
+        with pytest.raises(RuntimeError, match=r"train alone.*set_process_group"):
+            run(model)
+        assert_same(whole(model.parameters()), whole(network().parameters()))
+    assert relative_error(run(network(), dist.group.WORLD), alone(AdaCubic, seed=0)) < 1e-10
+    with pytest.raises(RuntimeError, match="different weights"):
+        run(differing(), dist.group.WORLD)
+    with all_reduces() as calls:
+        assert_same(run(DDP(network()), None), run(network(), None))
+        assert_same(run(differing()), run(differing(), None))
+    assert not calls
+
+
+def adacubic_takes_a_standard_closure_and_a_late_wrapper():
+    bare = network()
+    model, optimizer = bare, AdaCubic(bare.parameters(), seed=0, hessian_every=2)
+
+    def closure(step):
+        optimizer.zero_grad()
+        loss(model, step, joined=step == 0).backward()
+
+    for step in range(5):
+        optimizer.step(partial(closure, step))
+        model = DDP(bare) if step == 0 else model
+    expected = alone(AdaCubic, seed=0, hessian_every=2)
+    assert relative_error(whole(bare.parameters()), expected) < 1e-10
+
+
 def one_rank_has_nan():
     poison = math.nan if RANK == WORLD - 1 else 1
     for cls, wrap in [(AdaCubic, DDP), (AdaCN, DDP), (AdaCN, None)]:

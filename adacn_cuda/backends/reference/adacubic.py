@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 
 from ...records import (
+    COLLAPSE,
+    FADE,
+    FLAT,
+    GONE,
     GRADIENTS,
     PRODUCTS,
+    SLACK,
+    STEEP,
     WEIGHTS,
     AdaCubicArgs,
     AdaCubicGroup,
@@ -76,7 +82,8 @@ class Solution:
     def __init__(self, jobs: Sequence[Job[AdaCubicArgs]]) -> None:
         self.jobs = jobs
         self.steps: dict[Job[AdaCubicArgs], list[tuple[int, Tensor]]] = {}  # not yet taken
-        self.model = 0.0, 0.0, 0.0  # the predicted decrease, the change in decay, and |s|^3
+        # The predicted decrease, the change in decay, |s|^3, and the size of the curvature.
+        self.model = 0.0, 0.0, 0.0, 0.0
 
 
 class Passes:
@@ -112,7 +119,8 @@ class Passes:
         for p in _active(self.job):
             if settings.probes:
                 k = self.job.args.estimates[p.i].item()
-                biased = beta * (1 - beta**k) * p.hessian + (1 - beta) * p.sample
+                sample = p.sample.nan_to_num(0, 0, 0)
+                biased = beta * (1 - beta**k) * p.hessian + (1 - beta) * sample
                 p.sample.copy_(biased / (1 - beta ** (k + 1)))
             else:
                 p.sample.copy_(p.hessian)
@@ -150,7 +158,9 @@ class Passes:
             )
         cube = s.norm().item() ** 3
         predicted = -(g @ s + s @ (h * s) / 2 + control.nu.item() * cube / 6).item()
-        self.solution.model = predicted, decay, cube
+        along = ((s @ (h * s)).abs() / (s @ s)).item()
+        curvature = max(abs(h.min().item()), along) if h.numel() else 0.0
+        self.solution.model = predicted, decay, cube, curvature
 
     def measure(self) -> None:
         """`bracket` has solved it."""
@@ -176,8 +186,9 @@ class Passes:
             control.ratio.fill_(math.nan)
             control.nu.fill_(math.nan)
             return
-        predicted, decay, cube = self.solution.model
-        delta = settings.noise * control.loss.abs()
+        predicted, decay, cube, curvature = self.solution.model
+        size = control.loss.abs()
+        delta = (settings.noise + control.slack) * size
         above, below = control.loss - control.trial_loss - decay + delta, predicted + delta
         ratio = 1.0 if above == 0 and below == 0 else (above / below).item()
         accepted = math.isfinite(ratio) and ratio >= settings.eta1
@@ -186,6 +197,20 @@ class Passes:
             xi = max(settings.alpha1 * cube, xi)
         elif not accepted and cube > 0:
             xi = max(settings.alpha2 * cube, settings.xi_min)
+        control.peak.copy_(control.peak.maximum(size))
+        control.slack.mul_(FADE)
+        collapsed = control.xi <= COLLAPSE * min(settings.xi0, 0.1)
+        steep = control.nu * control.radius / 2 > STEEP * curvature
+        if (
+            not accepted
+            and collapsed
+            and steep
+            and below > FLAT * size
+            and size > GONE * control.peak
+        ):
+            control.stalls.add_(1)
+            control.slack.fill_(SLACK)
+            xi = settings.xi0
         control.ratio.fill_(ratio)
         control.accepted.fill_(accepted)
         control.xi.fill_(min(xi, settings.xi_max))
