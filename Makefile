@@ -5,7 +5,7 @@ CXX_FILES := $(shell find csrc tests/support/emulator -name '*.h' -o -name '*.cu
 # The checkout's own build is for this machine's GPUs. Without one, any architecture will do.
 ARCHS = $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9]+\.[0-9]+$$' | tr -d .),90)
 
-.PHONY: demo test test-integration test-slow lint bench gpu clean
+.PHONY: demo test test-integration test-slow test-versions lint bench gpu clean
 
 demo: .venv/.built .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,11 @@ test-integration: .venv/.built .venv/.test
 
 test-slow: .venv/.built .venv/.test
 	$(BIN)/pytest -m slow
+
+# The oldest Python and torch that pyproject.toml allows, then the newest Python with the latest torch.
+test-versions: .venv/.versions
+	UV=$(BIN)/uv tests/versions.sh 3.10 torch==2.11.0 -n auto --maxprocesses 4
+	UV=$(BIN)/uv tests/versions.sh 3.15 torch -n auto --maxprocesses 4
 
 lint: .venv/.built .venv/.test .venv/.lint
 	$(BIN)/ruff check .
