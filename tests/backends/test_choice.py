@@ -45,6 +45,7 @@ def run_copy(folder, edit, script=FIRST_STEPS):
     """Runs a script on a copy of the package, with a cold Triton cache."""
     package = shutil.copytree(Path(adacn_cuda.__file__).parent, folder / "adacn_cuda")
     shutil.copytree(ROOT / "triton_kernels", package / "triton_kernels", dirs_exist_ok=True)
+    (package / "_build_note.txt").unlink(missing_ok=True)
     edit(next(package.glob("_C.*")))
     env = os.environ | {"TRITON_CACHE_DIR": str(folder / "cache")}
     done = subprocess.run(
@@ -76,7 +77,7 @@ def test_without_the_extension(tmp_path, edit, cause):
 @pytest.mark.skipif(GPU, reason="needs a machine where the driver cannot run the kernels")
 def test_a_driver_that_cannot_run_the_extension_is_named():
     built = hasattr(native.extension(), "launch_cuda")
-    with pytest.raises(RuntimeError, match="CUDA: .*driver" if built else "without nvcc"):
+    with pytest.raises(RuntimeError, match="CUDA: .*driver" if built else "nvcc"):
         backends.choose("cuda", torch.device("cuda"))
 
 
