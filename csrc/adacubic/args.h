@@ -23,6 +23,7 @@ struct Group {
 // region has collapsed, the slope dwarfs the curvature, and the loss is neither flat nor gone.
 constexpr double kCollapse = 1e-11, kSteep = 100, kFlat = 1e-8, kGone = 1e-4;
 // After one, a rise by this share of the loss counts as noise, so that steps can cross a kink.
+// Each further stall doubles it, until they can cross a jump.
 constexpr double kSlack = 0.03, kFade = 0.995;
 
 constexpr double kDone = 0, kSearch = 1, kLocate = 2;

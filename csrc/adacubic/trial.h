@@ -103,7 +103,7 @@ struct Verdict {
         c.nu * c.radius / 2 > kSteep * curvature && predicted > kFlat * size &&
         size > kGone * c.peak) {
       c.stalls += 1;
-      c.slack = kSlack;
+      c.slack = smaller(larger(2 * c.slack, kSlack), 1.0);
       xi = settings.xi0;
     }
     c.xi = smaller(xi, settings.xi_max);

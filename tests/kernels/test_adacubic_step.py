@@ -171,7 +171,9 @@ def test_a_stall_resets_the_radius_and_lets_the_loss_rise_a_little(target):
     assert not step(0.01) and optimizer.state[x]["xi"] < 0.05
     optimizer.state[x]["xi"].fill_(1e-13)
     assert not step(0.01) and optimizer.state[x]["xi"] == 0.05
-    assert step(0.01) and not step(0.1)
+    assert step(0.01) and not step(0.04)
+    optimizer.state[x]["xi"].fill_(1e-13)
+    assert not step(0.04) and step(0.04)  # a second stall doubles the share
 
 
 def test_a_zero_gradient_batch_keeps_the_radius(target):

@@ -209,7 +209,7 @@ class Passes:
             and size > GONE * control.peak
         ):
             control.stalls.add_(1)
-            control.slack.fill_(SLACK)
+            control.slack.mul_(2).clamp_(SLACK, 1)
             xi = settings.xi0
         control.ratio.fill_(ratio)
         control.accepted.fill_(accepted)
