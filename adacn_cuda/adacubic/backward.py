@@ -13,9 +13,11 @@ from .derivatives import (
     accumulate_grad,
     graph_of,
     leaves_of,
+    refuse_filled_grads,
     refuse_reentrant,
+    set_aside_grads,
 )
-from .undo import Undo
+from .undo import Undo, undoing
 from .usage import misuse, scalar
 from .watcher import Handlers
 
@@ -53,6 +55,15 @@ def _clear(leaves: Iterable[Tensor]) -> None:
         leaf.grad = None
 
 
+def _pass_on(
+    backward: Callable[[], None], params: Collection[Tensor], nodes: Any, undo: Undo
+) -> None:
+    """A backward() for other leaves alone, unless one of its nodes hides parameters."""
+    set_aside_grads(params, undo)
+    backward()
+    refuse_filled_grads(params, nodes)
+
+
 class Backwards:
     """Those of one closure. The loss is the sum of what they get, and the gradient is what the
     closure leaves in `p.grad`, so its clipping counts.
@@ -85,7 +96,7 @@ class Backwards:
             others = [leaf for leaf in leaves if leaf not in params]
             if leaves and not reached:
                 self.ours.append(False)
-                return func(*args, **kwargs)
+                return undoing(partial(_pass_on, partial(func, *args, **kwargs), params, nodes))
             self._check_earlier(params, undo)
             with torch.enable_grad():
                 loss = request.loss(with_graph=True)
@@ -126,9 +137,7 @@ class Backwards:
         """Collects the losses. Code that reads `grad` finds that of the first run."""
         calls = iter(self.ours)
         grads = self.filled | {t: t.grad.clone() for t in self._others if t.grad is not None}
-        for leaf in grads:
-            undo.append(partial(setattr, leaf, "grad", leaf.grad))
-            leaf.grad = None
+        set_aside_grads(grads, undo)
 
         def backward(func: Any, *args: Any, **kwargs: Any) -> None:
             if not next(calls, True):

@@ -235,7 +235,7 @@ class Closure:
 
         def register_hook(func: Any, tensor: Tensor, hook: Any) -> Any:
             handle = with_graph(func, tensor, hook)
-            part.hooks.append(handle.hooks_dict_ref())
+            part.hooks.append(internals.table_of(handle))
             return handle
 
         handlers |= {Tensor.retain_grad: with_graph, Tensor.register_hook: register_hook}

@@ -124,10 +124,8 @@ class Derivatives:
         if custom and self._setting.thorough and not others:
             ours = set(self._params)
             others = [leaf for leaf in leaves_of(self._nodes) if leaf not in ours]
-        for param in self._params if custom else ():
-            if param.grad is not None:
-                undo.append(partial(setattr, param, "grad", param.grad))
-                param.grad = None
+        if custom:
+            set_aside_grads(self._params, undo)
         if self._second_order:
             self._prepare(names, custom, undo)
         # With a seed that requires grad, every differentiable backward leaves a graph.
@@ -136,10 +134,7 @@ class Derivatives:
         options["retain_graph"] = self._second_order or self._setting.retains
         grad: Any = partial(self._grad, [self._loss], [seed], **options)
         self._slopes = gradients = grad([*self._params, *others], muted=False)
-        if custom and (filled := [param for param in self._params if param.grad is not None]):
-            for param in filled:
-                param.grad = None
-            raise RuntimeError(REENTRANT.format(" or ".join(sorted(set(map(_name, custom))))))
+        refuse_filled_grads(self._params if custom else (), custom)
         self.others = {leaf: gradients.pop(leaf) for leaf in others}
         if self._hooks.edited:
             self._hooks.edited = False
@@ -155,7 +150,7 @@ class Derivatives:
         for node in custom:
             handle = node.register_hook(partial(self._require_graph, _name(node)))
             undo.append(handle.remove)
-            self._hooks.add([handle.hooks_dict_ref()], but=handle.id)  # a module's backward hooks
+            self._hooks.add([internals.table_of(handle)], but=handle.id)  # a module's own
         self._follow(custom, undo)
 
     def _follow(self, nodes: Iterable[Any], undo: Undo) -> None:
@@ -228,3 +223,21 @@ class Derivatives:
 def refuse_reentrant(names: Iterable[str]) -> None:
     if internals.REENTRANT_CHECKPOINT in names:
         raise RuntimeError(REENTRANT.format("use_reentrant=True"))
+
+
+def set_aside_grads(params: Iterable[Tensor], undo: Undo) -> None:
+    grads = {param: param.grad for param in params}
+    undo.append(partial(_set_grads, grads))
+    _set_grads({param: None for param, grad in grads.items() if grad is not None})
+
+
+def _set_grads(grads: ByParameter) -> None:
+    for param, grad in grads.items():
+        param.grad = grad
+
+
+def refuse_filled_grads(params: Iterable[Tensor], nodes: Iterable[Any]) -> None:
+    """After `set_aside_grads`, only a backward pass inside one of `nodes` can have filled any."""
+    if any(param.grad is not None for param in params):
+        names = sorted({_name(node) for node in nodes if is_custom(node)})
+        raise RuntimeError(REENTRANT.format(" or ".join(names)))

@@ -48,6 +48,11 @@ def hooks_of(tensor: Tensor) -> HookTable | None:
     return tensor._backward_hooks
 
 
+def table_of(handle: Any) -> HookTable:
+    """The table that a hook was put in, with those beside it."""
+    return handle.hooks_dict_ref()
+
+
 def children_of(module: nn.Module) -> Iterable[Any]:
     """Some may be None. `children()` hashes each, which for a metric reads all of its state."""
     return module._modules.values()

@@ -18,6 +18,7 @@ from .undo import Undo
 
 Roots = WeakValueDictionary[int, nn.Module]
 TALLY_SIZE = 2**16  # a larger tensor in a plain attribute is taken for data, and not copied
+NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 _set = object.__setattr__
 
 
@@ -120,7 +121,7 @@ class Modules:
                 self._keep(module, id(module) not in running)
 
     def _keep(self, module: nn.Module, at_rest: bool) -> None:
-        stock_norm = type(module).forward is nn.BatchNorm1d.forward
+        stock_norm = isinstance(module, NORMS) and type(module).forward is nn.BatchNorm1d.forward
         if stock_norm and module.track_running_stats and self._keeping is Keeping.INPUTS:
             self._norms.append(module)  # it never reads statistics that it has written
             return

@@ -142,18 +142,24 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         To accumulate gradients, pass a list of closures, or call `accumulate` first. The losses are
         added up, and only one is differentiated at a time.
         """
-        pending, self._pending = self._pending, None
+        pending, graphed = self._pending, isinstance(closure, GraphedCall)
+        if pending and graphed:
+            raise RuntimeError("a graphed step cannot follow accumulate(); call step() instead")
+        functions = [] if graphed or (pending and closure is None) else parts_of(closure)
         region, plan = self._prepare()
-        if isinstance(closure, GraphedCall):
-            if pending:
-                raise RuntimeError("a graphed step cannot follow accumulate(); call step() instead")
-            attempt = closure.step.run(closure.inputs, plan, self._context())
-        else:
-            functions = [] if pending and closure is None else parts_of(closure)
-            attempt = pending or Attempt(plan, self._context(), region)
-            attempt.follow(plan)
-            attempt.phases(functions).run()
-        self._steps += 1
+        self._pending = None
+        try:
+            if graphed:
+                attempt = closure.step.run(closure.inputs, plan, self._context())
+            else:
+                attempt = pending or Attempt(plan, self._context(), region)
+                attempt.follow(plan)
+                attempt.phases(functions).run()
+            self._steps += 1
+        except (KeyboardInterrupt, SystemExit):  # which may have come after the verdict
+            assert self._region
+            self._steps = int(self._region.control.step)
+            raise
         assert self._region
         self._monitor.after_step(self._region.lead.home, self._skipped)
         if self._steps % STALL_INTERVAL == 0:
@@ -168,10 +174,10 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
 
         It is differentiated now, and called again by `step()`, so it must keep its own batch.
         """
-        pending, self._pending = self._pending, None
-        region, plan = self._prepare()
-        attempt = pending or Attempt(plan, self._context(), region)
-        loss = reduce(torch.add, map(attempt.add, parts_of(closure)))
+        functions, (region, plan) = parts_of(closure), self._prepare()
+        attempt = self._pending or Attempt(plan, self._context(), region)
+        self._pending = None  # a closure that fails takes the whole step with it
+        loss = reduce(torch.add, map(attempt.add, functions))
         self._pending = attempt
         return loss
 

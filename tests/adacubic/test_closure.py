@@ -5,6 +5,7 @@ import gc
 import math
 import random
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -15,8 +16,8 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from adacn_cuda.adacubic import derivatives
-from tests.support.helpers import assert_same, resident_bytes, snapshot
-from tests.support.models import cnn, data
+from tests.support.helpers import assert_same, resident_bytes, snapshot, switches
+from tests.support.models import cnn, data, mlp, regression
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -47,23 +48,19 @@ MODELS = {
 }
 
 
-def flags():
-    cuda = torch.backends.cuda
-    hooks = len(nn.modules.module._global_forward_hooks) + len(
-        nn.modules.module._global_forward_pre_hooks
-    )
-    stance = torch._dynamo.eval_frame._stance.stance
-    return torch.backends.cudnn.enabled, cuda.flash_sdp_enabled(), hooks, stance
-
-
 @pytest.mark.parametrize("every", [1, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_models_train_unchanged(fast, name, every):
-    model, (x, y), before = MODELS[name]().to(fast.device), data(fast.device), flags()
+    model, (x, y), before = MODELS[name]().to(fast.device), data(fast.device), switches()
     optimizer = fast.adacubic(model.parameters(), hessian_every=every)
-    losses = [optimizer.step(lambda: F.cross_entropy(model(x), y)) for _ in range(80)]
-    assert min(losses[-5:]) < losses[0] / 2 and optimizer.last_step.radius > 1e-3
-    assert flags() == before
+    steps = []
+    for _ in range(80):
+        optimizer.step(lambda: F.cross_entropy(model(x), y))
+        steps.append(optimizer.last_step)
+    assert min(step.loss for step in steps[-5:]) < steps[0].loss / 2
+    # Once the batch is fitted, rounding may shrink the radius. Until then nothing should.
+    assert all(step.radius > 1e-3 for step in steps if step.loss > steps[0].loss / 2)
+    assert switches() == before
 
 
 def test_the_trial_differs_only_in_the_weights_and_leaves_no_trace(fast):
@@ -110,25 +107,15 @@ def test_dropout_is_replayed_with_and_without_a_probe(fast, name, mixed):
 
 
 def test_an_outer_autocast_sees_the_moved_weights(fast):
-    (x, y), results = data(fast.device), []
+    (x, y), runs = regression(fast.device), []
     for outer in (False, True):
-        torch.manual_seed(1)
-        model = cnn().to(fast.device)
-        optimizer = fast.adacubic(model.parameters())
-
-        def closure(model=model, outer=outer):
-            with (
-                torch.autocast(fast.device, torch.bfloat16, enabled=not outer)
-                if not outer
-                else torch.enable_grad()
-            ):
-                return F.cross_entropy(model(x), y)
-
-        with torch.autocast(fast.device, torch.bfloat16, enabled=outer):
-            results.append([optimizer.step(closure).item() for _ in range(10)])
-    assert (
-        results[1] == pytest.approx(results[0], rel=0.05) and results[1][-1] < 0.9 * results[1][0]
-    )
+        model = mlp(fast.device)
+        optimizer, loss = fast.adacubic(model.parameters()), lambda m=model: F.mse_loss(m(x), y)
+        mixed = torch.autocast(fast.device, torch.bfloat16)
+        with mixed if outer else nullcontext():
+            runs.append([optimizer.step(loss if outer else mixed(loss)) for _ in range(10)])
+    assert_same(*runs)
+    assert runs[1][-1] < 0.9 * runs[1][0]
 
 
 def test_the_radius_survives_bfloat16_rounding_noise(fast, monkeypatch):
@@ -159,7 +146,7 @@ def test_the_radius_survives_bfloat16_rounding_noise(fast, monkeypatch):
 def test_a_failed_trial_restores_the_weights_bit_for_bit(target, outcome):
     params = target.params([(5, 3), (4, 2)])
     params[1].data = params[1].data.t().contiguous().t()
-    start, optimizer, before = copy.deepcopy(params), target.adacubic(params), flags()
+    start, optimizer, before = copy.deepcopy(params), target.adacubic(params), switches()
 
     def closure():
         if torch.equal(params[0], start[0]):
@@ -176,7 +163,7 @@ def test_a_failed_trial_restores_the_weights_bit_for_bit(target, outcome):
     else:
         optimizer.step(closure)
     assert_same(params, start)
-    assert flags() == before
+    assert switches() == before
 
 
 def test_an_interrupt_between_launches_restores_the_weights(fast):

@@ -1,6 +1,7 @@
 """Each trainer gives the plain loop's weights."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 
 from adacn_cuda import AdaCN, AdaCubic
+from adacn_cuda.adapters.transformers import AdaCubicTrainer, causal_lm_loss
 from tests.support.helpers import assert_same, relative_error
 from tests.support.trainers import OPTIONS, Net, fit, loader, plain, train
 
@@ -53,8 +55,10 @@ def test_lightning_resumes(cls, tmp_path):
 
 
 def test_stock_lightning_trains_or_names_the_adapter():
-    _, module = fit(AdaCubic, adapter=False)
-    assert_same(list(module.parameters()), plain(AdaCubic)[0])
+    trainer, module = fit(AdaCubic, adapter=False)
+    weights, losses = plain(AdaCubic)
+    assert_same(list(module.parameters()), weights)
+    assert trainer.callback_metrics["loss_epoch"].item() == pytest.approx(sum(losses) / len(losses))
     with pytest.raises(RuntimeError, match=r"adapters\.lightning"):
         fit(AdaCubic, adapter=False, accumulate_grad_batches=2)
     with pytest.raises(ValueError, match="gradient_clip_val"):
@@ -78,25 +82,71 @@ def test_hugging_face_resumes(cls, tmp_path):
     assert_same(list(resumed.parameters()), list(straight.parameters()))
 
 
+def test_lightning_hooks_come_in_order_and_its_modules_buffers_advance_once():
+    _, module = fit(AdaCubic, accumulate_grad_batches=2)
+    assert module.batches == len(loader())
+    assert module.events == fit(AdaCN, accumulate_grad_batches=2)[1].events
+
+
+def test_a_fused_loss_is_named_with_the_way_out_and_tallies_count_once(tmp_path):
+    class Fused(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: torch.mul(grad, 1, out=torch.empty_like(grad)))
+
+    class Tuner(AdaCubicTrainer):
+        """Keeps count as trl's trainers do."""
+
+        fuse = Fused.apply
+
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self._metrics, self._total_train_tokens = {"train": []}, 0
+
+        def compute_loss(self, *args, **kwargs):
+            self._metrics["train"].append(None)
+            self._total_train_tokens += 1
+            return Tuner.fuse(super().compute_loss(*args, **kwargs))
+
+    with pytest.raises(RuntimeError, match=r"and Fused cannot.*compute_loss_func"):
+        train(AdaCubic, tmp_path, kind=Tuner)
+    Tuner.fuse = torch.clone
+    trainer = train(AdaCubic, tmp_path, kind=Tuner)
+    assert trainer._total_train_tokens == len(trainer._metrics["train"]) == len(loader())
+
+
+def test_causal_lm_loss_predicts_the_next_token():
+    logits, labels = torch.randn(2, 4, 7), torch.tensor([[1, 2, 3, -100], [4, 5, 6, 0]])
+    expected = torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+    torch.testing.assert_close(causal_lm_loss({"logits": logits}, labels), expected)
+
+
 def test_stock_trainer_names_the_adapter(tmp_path):
     with pytest.raises(TypeError, match=r"adapters\.transformers"):
         train(AdaCubic, tmp_path, kind=transformers.Trainer)
 
 
 @pytest.mark.parametrize(("accumulate", "mixed"), [(1, False), (2, True)])
-def test_accelerate(accumulate, mixed, tmp_path):
+@pytest.mark.parametrize("cls", OPTIONS)
+def test_accelerate(cls, accumulate, mixed, tmp_path):
     accelerator = Accelerator(
         cpu=True, gradient_accumulation_steps=accumulate, mixed_precision="bf16" if mixed else "no"
     )
     model = Net()
-    model, optimizer = accelerator.prepare(model, AdaCN(model.parameters(), **OPTIONS[AdaCN]))
+    model, optimizer = accelerator.prepare(model, model.optimizer(cls))
+
+    def backward(batch):
+        accelerator.backward(model(**batch)["loss"])
+
     for i, batch in enumerate(loader()):
         with accelerator.accumulate(model):
-            accelerator.backward(model(**batch)["loss"])
+            if cls is AdaCubic:
+                optimizer.optimizer.accumulate(partial(backward, batch))
+            else:
+                backward(batch)
             optimizer.step()
             optimizer.zero_grad()
         if i == 3:
             accelerator.save_state(tmp_path)
             optimizer.state.clear()
             accelerator.load_state(tmp_path)
-    assert relative_error(model.parameters(), plain(AdaCN, accumulate, mixed)[0]) < 1e-6
+    assert relative_error(model.parameters(), plain(cls, accumulate, mixed)[0]) < 1e-6

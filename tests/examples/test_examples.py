@@ -22,7 +22,7 @@ def python(script, *args):
 
 @pytest.mark.parametrize(
     ("name", "runs"),
-    [("ddp", 2), ("fsdp", 2), ("lightning", 2), ("transformers", 2), ("accelerate", 1)],
+    [("ddp", 2), ("fsdp", 2), ("lightning", 2), ("transformers", 2), ("accelerate", 2)],
 )
 def test_example(name, runs, tmp_path):
     script = ROOT / "examples" / f"with_{name}.py"

@@ -138,3 +138,18 @@ def resumed(optimizer, kind, target, **options):
     fresh = build(kind, target, params, **options)
     fresh.load_state_dict(through_a_file(optimizer.state_dict(), map_location="cpu"))
     return fresh
+
+
+def switches():
+    """What a step might leave changed, for this thread or for all."""
+    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    return {
+        "grad": torch.is_grad_enabled(),
+        "cudnn": torch.backends.cudnn.enabled,
+        "flash": torch.backends.cuda.flash_sdp_enabled(),
+        "fast path": torch.backends.mha.get_fastpath_enabled(),
+        "stance": torch._dynamo.eval_frame._stance.stance,
+        "context": torch._guards.TracingContext.try_get(),
+        "modes": torch._C._len_torch_function_stack(),
+        "hooks": sum(map(len, hooks)),
+    }

@@ -14,3 +14,14 @@ def cnn():
 def data(device):
     x = torch.randn(64, 8, 8, device=device)
     return x, (x[:, -1].sum(1) > 0).long()
+
+
+def mlp(device, dtype=torch.float32):
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)).to(device, dtype)
+
+
+def regression(device, dtype=torch.float32):
+    """The same numbers on every device."""
+    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(2)).to(device, dtype)
+    return x, x[:, :1] * x[:, 1:2] + x[:, 2:3].sin()

@@ -63,15 +63,26 @@ class Module(lightning.LightningModule):
     def __init__(self, cls):
         super().__init__()
         self.cls, self.net, self.mean, self.seen = cls, Net(), MeanMetric(), []
+        self.register_buffer("batches", torch.zeros(()))
+        self.events = []
 
     def training_step(self, batch, batch_idx):
         loss = self.net(**batch)["loss"]
+        self.batches += 1
         self.mean.update(loss.detach())
         self.log("loss", loss, on_epoch=True, batch_size=BATCH)
         return {"loss": loss, "index": batch_idx}
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.seen.append(outputs)
+
+    def on_after_backward(self):
+        self.events.append("backward")
+
+    def on_before_optimizer_step(self, optimizer):
+        self.events.append(
+            optimizer.state_dict()["state"].get(0, {}).get("step", torch.zeros(())).item()
+        )
 
     def configure_optimizers(self):
         return self.net.optimizer(self.cls)
