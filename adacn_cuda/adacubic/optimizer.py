@@ -84,6 +84,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         "hyperparameter in a tensor was out of range; see optimizer.skipped"
     )
     _region: Region | None = None
+    _steps: int  # the host's copy of the count, for hessian_every
     _pending: Attempt | None = None  # begun by accumulate()
 
     def __init__(
@@ -280,7 +281,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
 
     def _rebuild(self) -> None:
         super()._rebuild()
-        if self._region:  # the host's copy, for hessian_every
+        if self._region:
             self._steps = self._first_step = int(self._region.control.step)
 
     def _started(self) -> bool:
