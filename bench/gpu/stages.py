@@ -116,7 +116,8 @@ def first(machine: Machine) -> Iterator[Wave]:
 
 def tests(machine: Machine) -> Iterator[Wave]:
     """Every GPU test but the slow ones."""
-    command = [*machine.pytest(), *machine.workers(machine.cores)]
+    # The benchmarks' own tests need no GPU, and import peers that the machine may lack.
+    command = [*machine.pytest(), *machine.workers(machine.cores), "--ignore=tests/bench"]
     yield [Task(f"tests {'+'.join(machine.backends)}", command, ONE_THREAD, once=False)]
     choice = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu and not slow", "tests/backends"]
     yield [Task("choice of backend", choice, ONE_THREAD)]

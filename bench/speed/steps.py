@@ -104,6 +104,8 @@ class Run:
 
     def update(self) -> Tensor:
         """How three steps move the weights."""
+        for param in self.params:
+            param.detach().div_(16)  # or one last bit of a 16-bit weight could outweigh its move
         start = torch.cat([p.detach().flatten() for p in self.params]).double()
         for _ in range(3):
             self.new_gradients()
