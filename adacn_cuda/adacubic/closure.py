@@ -24,7 +24,7 @@ from .watcher import Handlers, Inspector, Watcher
 # Where a module may be about to change its state: it writes in place, or keeps a detached result.
 _IN_PLACE = [name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")]
 _KEEPING = [*_IN_PLACE, "__setitem__", "__iadd__", "__isub__", "__imul__", "detach"]
-STATEFUL = [getattr(Tensor, name) for name in _KEEPING]
+STATEFUL = dict.fromkeys(getattr(Tensor, name) for name in _KEEPING)
 ATTENTION = F.scaled_dot_product_attention, F.multi_head_attention_forward
 _open_grad = internals.opened(torch.autograd.grad)
 
@@ -61,7 +61,11 @@ class Part:
     backwards: Backwards = field(default_factory=Backwards)
     hooks: list[internals.HookTable] = field(default_factory=list)
     diverted: bool = False  # whether some operation went another way for being watched
-    substitutes: bool = False  # and must again, if checkpointing repeats it in the backward pass
+    recomputed: bool = False  # and must again, when checkpointing repeats it in the backward pass
+
+    def divert(self) -> None:
+        self.diverted = True
+        self.recomputed |= internals.may_be_recomputed()
 
 
 def parts_of(given: Any) -> Sequence[Callable[..., Any]]:
@@ -226,7 +230,8 @@ class Closure:
             return _around_compiled(handlers)
 
         def stateful(func: Any, *args: Any, **kwargs: Any) -> Any:
-            modules.look()
+            if id(args[0]) not in modules.counters:
+                modules.look()
             return func(*args, **kwargs)
 
         def with_graph(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -248,7 +253,9 @@ class Closure:
             return Inspector(handlers, inspect, outside.make)
         if self.seeks_ddp:
             return Inspector(handlers, modules.look)
-        return Watcher(dict.fromkeys(STATEFUL, stateful) | handlers)
+        table: Handlers = dict.fromkeys(STATEFUL, stateful)
+        table.update(handlers)
+        return Watcher(table)
 
     def _diversions(self, part: Part) -> Handlers:
         """Keeps to operations with the derivatives needed, and dropout that can be replayed."""
@@ -258,16 +265,16 @@ class Closure:
             result = SUBSTITUTES[func](func, *args, **kwargs)
             if result is NotImplemented:
                 return func(*args, **kwargs)
-            part.diverted = part.substitutes = True
+            part.divert()
             return result
 
         def attend(func: Any, *args: Any, **kwargs: Any) -> Any:
             if self._second_order:
                 return substitute(func, *args, **kwargs)
             # Without a graph, a GPU may choose another kernel, and so draw other masks. Without a
-            # mode too, torch's attention modules take a path that rounds and pads differently.
+            # mode too, attention modules in eval take a path that rounds and pads differently.
             habits.needs_graph |= not args[0].is_cpu if args else True
-            part.diverted |= func is F.multi_head_attention_forward
+            part.diverted |= kwargs.get("training") is False
             return func(*args, **kwargs)
 
         def recur(func: Any, *args: Any) -> Any:
@@ -277,7 +284,7 @@ class Closure:
             habits.drops_in_cudnn |= call.drops
             if not (self._second_order or (self._judged and call.drops)):
                 return func(*args)
-            part.diverted = part.substitutes = True
+            part.divert()
             return recurrent.unrolled(func, call)
 
         def grad(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -294,7 +301,7 @@ class Closure:
     def _grad(self, part: Part, *args: Any, **kwargs: Any) -> Any:
         """torch.autograd.grad, with checkpointed code running as it did the first time."""
         bypasses = part.eager and self._habits.compiled
-        if not (part.substitutes or bypasses):
+        if not (part.recomputed or bypasses):
             return torch.autograd.grad(*args, **kwargs)
 
         def run(undo: Undo) -> Any:
@@ -302,7 +309,7 @@ class Closure:
                 threads = torch.autograd.set_multithreading_enabled
                 undo.append(partial(threads, torch.autograd.is_multithreading_enabled()))
                 threads(False)
-            if part.substitutes:
+            if part.recomputed:
                 Watcher(self._diversions(part)).enter(undo)
             return _open_grad(*args, **kwargs)
 

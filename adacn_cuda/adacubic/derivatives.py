@@ -67,11 +67,11 @@ def is_custom(node: Any) -> bool:
 
 def add_into(totals: ByParameter, gradients: ByParameter) -> None:
     """Not in place, since autograd may return one tensor for several parameters."""
-    for param, gradient in gradients.items():
-        total = totals.get(param)
-        if gradient is not None:
-            total = gradient.detach() if total is None else total + gradient.detach()
-        totals[param] = total
+    new = [g.detach() if g is not None and g.requires_grad else g for g in gradients.values()]
+    if totals:
+        pairs = zip(map(totals.get, gradients), new, strict=True)
+        new = [a if b is None else b if a is None else a + b for a, b in pairs]
+    totals.update(zip(gradients, new, strict=True))
 
 
 def accumulate_grad(gradients: ByParameter) -> None:
@@ -109,7 +109,9 @@ class Derivatives:
         self._running: list[str] = []  # the names of the watched nodes that have not finished
         reads = second_order or setting.judged or setting.thorough
         self._nodes = graph_of(loss) if reads else []
-        names = [type(node).__name__ for node in self._nodes]
+        kinds = list(map(type, self._nodes))
+        name_of = {kind: kind.__name__ for kind in set(kinds)}
+        names = list(map(name_of.__getitem__, kinds))
         self.noise = self._noise(names) if setting.judged else 0.0
         self.gradients = undoing(partial(self._differentiate, names, others))
         if not reads and any(gradient is None for gradient in self.gradients.values()):
@@ -119,7 +121,8 @@ class Derivatives:
         self, names: Sequence[str], others: Sequence[Tensor], undo: Undo
     ) -> ByParameter:
         refuse_reentrant(names)
-        custom = [node for node in self._nodes if is_custom(node)]
+        any_custom = any(issubclass(kind, FunctionCtx) for kind in set(map(type, self._nodes)))
+        custom = list(filter(is_custom, self._nodes)) if any_custom else []
         # autograd skips a node that seems to lead to no parameter, though it may hold some.
         if custom and self._setting.thorough and not others:
             ours = set(self._params)
@@ -144,9 +147,9 @@ class Derivatives:
     def _prepare(self, names: Sequence[str], custom: Sequence[Any], undo: Undo) -> None:
         self._hooks.add(filter(None, map(internals.hooks_of, self._params)))
         self._hooks.add(self._setting.hooks)
-        for node, name in zip(self._nodes, names, strict=True):
-            if name in SHORTCUTS:
-                undo.append(node.register_hook(partial(SHORTCUTS[name], node)).remove)
+        for node, shortcut in zip(self._nodes, map(SHORTCUTS.get, names), strict=True):
+            if shortcut:
+                undo.append(node.register_hook(partial(shortcut, node)).remove)
         for node in custom:
             handle = node.register_hook(partial(self._require_graph, _name(node)))
             undo.append(handle.remove)
@@ -173,7 +176,8 @@ class Derivatives:
     def _noise(self, names: Sequence[str]) -> float:
         """The loss's relative rounding error, going by the narrowest types that made it."""
         eps = max(torch.finfo(t).eps for t in {self._loss.dtype, *(p.dtype for p in self._params)})
-        casts = (n for n, name in zip(self._nodes, names, strict=True) if name == internals.CAST)
+        pairs = zip(self._nodes, names, strict=True) if internals.CAST in names else ()
+        casts = (node for node, name in pairs if name == internals.CAST)
         for dtype in set(map(internals.result_dtype, casts)):
             eps = max(eps, torch.finfo(dtype).eps * (AVERAGING if dtype.itemsize <= 2 else 1))
         if self._loss.is_cuda and self._loss.dtype == torch.float32 and _uses_tf32(set(names)):

@@ -40,6 +40,11 @@ def unpacks_once(node: Any) -> bool:
     return node._raw_saved_input.unpack_hook is not None
 
 
+def may_be_recomputed() -> bool:
+    """Whether what is saved now goes under a hook, as in activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def result_dtype(node: Any) -> torch.dtype:
     return node._input_metadata[0].dtype
 

@@ -19,6 +19,8 @@ from .undo import Undo
 Roots = WeakValueDictionary[int, nn.Module]
 TALLY_SIZE = 2**16  # a larger tensor in a plain attribute is taken for data, and not copied
 NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+RECURRENT = nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell
+HOLDERS = {nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict, *RECURRENT}
 _set = object.__setattr__
 
 
@@ -76,6 +78,7 @@ class Modules:
         """`roots` lasts from step to step. `entry` is the code that calls the closure."""
         self._roots, self._entry, self._keeping = roots, entry, keeping
         self.found: dict[int, nn.Module] = {}
+        self.counters: set[int] = set()  # of the batch norms among them
         self._norms: list[nn.Module] = []
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
         self._copies: dict[int, Tensor] = {}
@@ -124,8 +127,9 @@ class Modules:
         stock_norm = isinstance(module, NORMS) and type(module).forward is nn.BatchNorm1d.forward
         if stock_norm and module.track_running_stats and self._keeping is Keeping.INPUTS:
             self._norms.append(module)  # it never reads statistics that it has written
+            self.counters.add(id(buffers_of(module).get("num_batches_tracked")))
             return
-        if not isinstance(module, (LazyModuleMixin, DistributedDataParallel)):
+        if _may_carry_state(type(module)):
             self._attributes.append((module, vars(module).copy(), at_rest))
         if buffers_of(module):
             self._copy_buffers(module)
@@ -173,6 +177,13 @@ class Modules:
             changed = [value for name, value in now.items() if value is not before.get(name)]
             if next(tensors_in(changed), None) is not None:
                 yield module, before if at_rest else now
+
+
+def _may_carry_state(kind: type) -> bool:
+    """torch's plain layers keep none in their attributes. Its containers may be given some."""
+    if kind.__module__.startswith("torch.nn.modules."):
+        return kind in HOLDERS
+    return not issubclass(kind, (LazyModuleMixin, DistributedDataParallel))
 
 
 def _scratch(value: Any) -> Any:

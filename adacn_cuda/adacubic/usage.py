@@ -21,4 +21,6 @@ def scalar(loss: Any, with_graph: bool) -> Tensor:
         raise misuse(f"must give a scalar tensor as the loss, not {got}", TypeError)
     if with_graph and not loss.requires_grad:
         raise misuse("gave a loss with no graph; remove detach(), item() and no_grad()")
-    return loss
+    # A subclass that only tags its tensors, as MONAI's does, would tag the gradients too.
+    tags = type(loss) is not Tensor and type(loss).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return loss.as_subclass(Tensor) if tags else loss

@@ -18,7 +18,8 @@ class Watcher(TorchFunctionMode):
     """Gives the operations in `handlers` to those. torch.compile can trace through it."""
 
     def __init__(self, handlers: Handlers) -> None:
-        self.handlers = {**handlers, Tensor.is_signed: self._answer}
+        self.handlers = handlers  # it keeps them, and empties them when it leaves
+        handlers[Tensor.is_signed] = self._answer
         self._answered = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -43,7 +43,7 @@ MODELS = {
     "transformer": transformer,
     "transformer in eval": lambda: transformer().eval(),
     "lstm": lambda: nn.Sequential(nn.LSTM(8, 16, 2, True, True, 0.1), Last(), nn.Linear(16, 2)),
-    "compiled": lambda: torch.compile(cnn()),
+    "compiled": lambda: torch.compile(cnn(), backend="aot_eager"),
     "checkpointed": lambda: Checkpointed(*cnn()),
 }
 
@@ -226,6 +226,19 @@ def test_a_closure_that_differentiates(fast):
     optimizer = fast.adacubic(model.parameters())
     losses = [optimizer.step(closure) for _ in range(100)]
     assert losses[-1] < losses[0] / 10
+
+
+def test_a_batch_of_a_tensor_subclass(fast):
+    class Tagged(torch.Tensor):
+        pass
+
+    (x, y), runs = regression(fast.device), []
+    for batch in (x, x.as_subclass(Tagged)):
+        model = mlp(fast.device)
+        optimizer = fast.adacubic(model.parameters())
+        optimizer.step(lambda m=model, batch=batch: F.mse_loss(m(batch), y))
+        runs.append(snapshot(optimizer))
+    torch.testing.assert_close(*runs)  # its extra views change the order of some sums
 
 
 def square_with(backward):

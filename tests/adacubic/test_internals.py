@@ -85,6 +85,12 @@ def test_what_a_convolution_saves():
     assert internals.unpacks_once(checkpoint(layer, X, use_reentrant=False).grad_fn)
 
 
+def test_checkpointing_can_be_seen_from_inside():
+    seen = []
+    checkpoint(lambda x: seen.append(internals.may_be_recomputed()), X, use_reentrant=False)
+    assert seen == [True] and not internals.may_be_recomputed()
+
+
 def test_what_batch_norm_saves():
     y = nn.BatchNorm2d(3, eps=1e-12)(X)
     training, mean, inverse = internals.saved(y.grad_fn, "training", "result1", "result2")

@@ -43,17 +43,36 @@ class Counting:
 @pytest.mark.parametrize("calls_backward", [False, True])
 def test_a_step_without_a_probe_stays_compiled_and_compiles_once(calls_backward):
     model, (x, y), compiler, losses = cnn(), data("cpu"), Counting(), []
-    compiled = torch.compile(model, backend=compiler, fullgraph=True)
+    compiled = torch.compile(model[1:], backend=compiler, fullgraph=True)
     optimizer = CPU.adacubic(model.parameters(), hessian_every=3, xi0=1e-36, xi_min=1e-36)
 
     def closure():
-        losses.append(F.cross_entropy(compiled(x), y))
+        losses.append(F.cross_entropy(compiled(x[:, None]), y))
         return losses[-1].backward() if calls_backward else losses[-1]
 
     calls = [(optimizer.step(closure), compiler.calls)[1] for _ in range(6)]
     assert calls == [0, 2, 4, 4, 6, 8] and compiler.compilations == 1
     assert model[2].num_batches_tracked == 6
     torch.testing.assert_close(losses[0::2], losses[1::2])
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("calls_backward", [False, True])
+def test_inductors_dropout_is_replayed(fast, calls_backward):
+    torch.compiler.reset()
+    model, (x, y), losses = mlp(fast.device).append(nn.Dropout()), regression(fast.device), []
+    compiled = torch.compile(model)
+    optimizer = fast.adacubic(model.parameters(), hessian_every=3, xi0=1e-36, xi_min=1e-36)
+
+    def closure():
+        losses.append(F.mse_loss(compiled(x), y))
+        return losses[-1].backward() if calls_backward else losses[-1]
+
+    for _ in range(3):
+        optimizer.step(closure)
+    torch.testing.assert_close(losses[0::2], losses[1::2])
+    assert losses[2] != losses[4]
+    assert any("Compiled" in node.name() for node in graph_of(losses[4]))
 
 
 def test_a_compiled_run_resumes_between_probes():
