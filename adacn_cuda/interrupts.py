@@ -30,8 +30,10 @@ def uninterrupted(work: Callable[[], T]) -> T:
             signal.signal(number, hold)
         return work()
     finally:
-        working = False
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        try:
+            for number, handler in reversed(handlers.items()):
+                signal.signal(number, handler)
+        finally:
+            working = False
         for number, frame in held:
             handlers[number](number, frame)

@@ -24,8 +24,9 @@ ADACN_PASSES = tuple(
 ADACUBIC_PASSES = tuple(
     f"adacubic_{name}"
     for name in (
-        *("probe", "accumulate", "gather", "average", "survey"),
+        *("probe", "accumulate", "average", "survey"),
         *("bracket", "measure", "narrow", "trial", "verdict", "settle"),
+        *("screen", "admit", "absorb", "bound", "gauge", "move", "review"),
     )
 )
 
@@ -132,21 +133,45 @@ SLACK, FADE = 0.03, 0.995
 
 
 class AdaCubicSettings(NamedTuple):
-    eta1: float
-    eta2: float
-    alpha1: float
-    alpha2: float
-    kappa_easy: float
-    xi0: float
-    xi_min: float
-    xi_max: float
-    hessian_beta: float
-    probes: float
-    probe: float
-    adds: float
-    share: float
-    noise: float
-    tiny: float
+    """Those of the other units stay 0. csrc/adacubic/args.h explains the fields."""
+
+    kappa_easy: float = 0
+    hessian_beta: float = 0
+    eta1: float = 0
+    eta2: float = 0
+    alpha1: float = 0
+    alpha2: float = 0
+    xi0: float = 0
+    xi_min: float = 0
+    xi_max: float = 0
+    beta1: float = 0
+    beta2: float = 0
+    spike: float = 0
+    max_radius: float = 0
+    min_radius: float = 0
+    budget: float = 0
+    warm_up: float = 0
+    coherence: float = 0
+    caution: float = 0
+    confirmation: float = 0
+    patience: float = 0
+    doubling: float = 0
+    setback: float = 0
+    max_streak: float = 0
+    least_ratio: float = 0
+    growth: float = 0
+    retreat: float = 0
+    least_trust: float = 0
+    stall_ratio: float = 0
+    relative: float = 0
+    curved: float = 0
+    judged: float = 0
+    probes: float = 0
+    summed: float = 0
+    probe: float = 0
+    adds: float = 0
+    noise: float = 0
+    tiny: float = 0
 
 
 class AdaCubicGroup(NamedTuple):
@@ -161,6 +186,15 @@ class Control(NamedTuple):
     step: Tensor
     seed: Tensor
     skipped: Tensor
+    trials: Tensor
+    acceptances: Tensor
+    trust: Tensor
+    harm: Tensor
+    streak: Tensor
+    usual_gradient: Tensor
+    usual_loss: Tensor
+    top_loss: Tensor
+    rate: Tensor
     loss: Tensor
     trial_loss: Tensor
     ratio: Tensor
@@ -171,10 +205,12 @@ class Control(NamedTuple):
     stalls: Tensor
     slack: Tensor
     peak: Tensor
+    clip: Tensor
     valid: Tensor
     stage: Tensor
     unit: Tensor
     norm: Tensor
+    slope: Tensor
     base: Tensor
     least: Tensor
     may_fill: Tensor
@@ -199,8 +235,12 @@ class AdaCubicArgs(NamedTuple):
     all_tiles: int
     moved: Tensor
     estimates: Tensor
+    updates: Tensor
+    scale: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
     hessian: Tensor
-    gradient: Tensor
+    scratch: Tensor
     sample: Tensor
 
 

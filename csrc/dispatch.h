@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "adacn/passes.h"
-#include "adacubic/estimate.h"
+#include "adacubic/relative.h"
 #include "adacubic/trial.h"
 #include "launch.h"
 
@@ -44,15 +44,21 @@ void each_adacubic_pass(Visit visit) {
   using namespace adacubic;
   visit("adacubic_probe", Probe<A>{});
   visit("adacubic_accumulate", Accumulate<A>{});
-  visit("adacubic_gather", Gather<A>{});
   visit("adacubic_average", Average<A>{});
   visit("adacubic_survey", Survey<A>{});
   visit("adacubic_bracket", Bracket{});
-  visit("adacubic_measure", Measure<A>{});
+  visit("adacubic_measure", Measure<PaperModel<A>, A>{});
   visit("adacubic_narrow", Narrow{});
   visit("adacubic_trial", Trial<A>{});
   visit("adacubic_verdict", Verdict{});
   visit("adacubic_settle", Settle<A>{});
+  visit("adacubic_screen", Screen<A>{});
+  visit("adacubic_admit", Admit{});
+  visit("adacubic_absorb", Absorb<A>{});
+  visit("adacubic_bound", Bound{});
+  visit("adacubic_gauge", Measure<RelativeModel<A>, A>{});
+  visit("adacubic_move", Move<A>{});
+  visit("adacubic_review", Review{});
 }
 
 // Calls visit(T{}) for the one of these types that has the name.

@@ -44,13 +44,13 @@ def gpu(request):
     return request.param
 
 
-@pytest.fixture(params=[*SCOPES, "adacubic"])
+@pytest.fixture(params=[*SCOPES, "adacubic", "adacubic-relative"])
 def kind(request):
-    """AdaCN in each scope, and AdaCubic."""
+    """AdaCN in each scope, and AdaCubic as in the paper and in relative units."""
     return request.param
 
 
-@pytest.fixture(params=["row", "adacubic"])
+@pytest.fixture(params=["row", "adacubic", "adacubic-relative"])
 def either(request):
     return request.param
 

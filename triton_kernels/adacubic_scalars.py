@@ -15,9 +15,10 @@ GROUP_SIZE = tl.constexpr(len(records.AdaCubicGroup._fields))
 ETA1, ETA2, ALPHA1, ALPHA2, KAPPA, XI0, XI_MIN, XI_MAX = offsets(
     records.AdaCubicSettings._fields, "eta1 eta2 alpha1 alpha2 kappa_easy xi0 xi_min xi_max"
 )
-BETA, PROBES, PROBE, ADDS, SHARE, NOISE, TINY = offsets(
-    records.AdaCubicSettings._fields, "hessian_beta probes probe adds share noise tiny"
+BETA, PROBES, SUMMED, PROBE, ADDS, NOISE, TINY = offsets(
+    records.AdaCubicSettings._fields, "hessian_beta probes summed probe adds noise tiny"
 )
+RELATIVE, CURVED, JUDGED = offsets(records.AdaCubicSettings._fields, "relative curved judged")
 LR, WEIGHT_DECAY = offsets(records.AdaCubicGroup._fields, "lr weight_decay")
 XI, STEP, SEED, SKIPPED, LOSS, TRIAL_LOSS, RATIO, RADIUS, NU, ACCEPTED = offsets(
     records.Control._fields, "xi step seed skipped loss trial_loss ratio radius nu accepted"
@@ -26,7 +27,9 @@ PASSES, VALID, STAGE, UNIT, NORM, BASE, LEAST, MAY_FILL, SHIFT, FILL, PIVOT = of
     records.Control._fields,
     "passes valid stage unit norm base least may_fill shift fill pivot",
 )
-STALLS, SLACK, PEAK = offsets(records.Control._fields, "stalls slack peak")
+STALLS, SLACK, PEAK, SLOPE, TRIALS, ACCEPTANCES = offsets(
+    records.Control._fields, "stalls slack peak slope trials acceptances"
+)
 COLLAPSE, STEEP, FLAT, GONE, FIRST_SLACK, FADE = (
     tl.constexpr(getattr(records, name))
     for name in ("COLLAPSE", "STEEP", "FLAT", "GONE", "SLACK", "FADE")
@@ -48,7 +51,7 @@ def radius_of(control: tensor) -> tensor:
 
 
 @triton.jit
-def _spread_points(control: tensor, low: tensor, high: tensor) -> None:
+def spread_points(control: tensor, low: tensor, high: tensor) -> None:
     j = tl.arange(0, POINTS)
     points = low * tl.exp((tl.log(high) - tl.log(low)) * j.to(tl.float64) / (POINTS - 1))
     tl.store(control + FIRST_POINT + j, tl.where(j == POINTS - 1, high, points))
@@ -83,8 +86,9 @@ def bracket(
     tl.store(control + BASE, base)
     tl.store(control + UNIT, unit)
     tl.store(control + NORM, norm * unit)
+    tl.store(control + SLOPE, unit * radius)
     tl.store(control + MAY_FILL, tl.where((least < 0) & (allowed >= needed), 1, 0))
-    _spread_points(control, low, tl.maximum(low, norm * unit))
+    spread_points(control, low, tl.maximum(low, norm * unit))
 
 
 @triton.jit
@@ -132,7 +136,7 @@ def _search(control: tensor, lengths: tensor, kappa: tensor) -> None:
     tl.store(
         control + STAGE, tl.where(hard, LOCATE, tl.where(fits | (bound <= 1 + kappa), DONE, SEARCH))
     )
-    _spread_points(control, ua, ub)
+    spread_points(control, ua, ub)
 
 
 @decision
@@ -146,6 +150,8 @@ def narrow(
         tl.store(control + STAGE, DONE)
     elif stage == SEARCH:
         lengths = combine_tallies(all_partials, all_tiles, POINTS, POINTS, 0)
+        # A sum that has overflowed still says that the root lies further on.
+        lengths = tl.minimum(lengths, tl.full((), 1e30, tl.float64))
         _search(control, lengths, tl.load(settings_of(table, tensors) + KAPPA))
 
 
@@ -158,7 +164,7 @@ def verdict(
         settings_of(table, tensors),
     )
     valid, radius = tl.load(control + VALID) != 0, tl.load(control + RADIUS)
-    cube, slope = pick(model, 2) * tl.sqrt(pick(model, 2)), tl.load(control + UNIT) * radius
+    cube, slope = pick(model, 2) * tl.sqrt(pick(model, 2)), tl.load(control + SLOPE)
     shift, base, loss = tl.load(control + SHIFT), tl.load(control + BASE), tl.load(control + LOSS)
     interior = (tl.load(control + LEAST) >= 0) & (
         shift <= tl.maximum(base * slope, tl.load(settings + TINY))
@@ -185,11 +191,14 @@ def verdict(
     xi = tl.where(stalled, xi0, xi)
     step, skipped = tl.load(control + STEP), tl.load(control + SKIPPED)
     stalls = tl.load(control + STALLS)
+    trials, acceptances = tl.load(control + TRIALS), tl.load(control + ACCEPTANCES)
     tl.debug_barrier()  # every thread has read what these stores replace
     tl.store(control + XI, tl.minimum(xi, tl.load(settings + XI_MAX)), valid)
     tl.store(control + STEP, step + 1)
     tl.store(control + SKIPPED, skipped + 1, ~valid)
     tl.store(control + STALLS, stalls + 1, stalled)
+    tl.store(control + TRIALS, trials + 1, valid)
+    tl.store(control + ACCEPTANCES, acceptances + 1, accepted)
     doubled = tl.maximum(slack * FADE * 2, tl.full((), FIRST_SLACK, tl.float64))
     slack = tl.where(stalled, tl.minimum(doubled, 1.0), slack * FADE)
     tl.store(control + SLACK, slack, valid)

@@ -6,15 +6,17 @@ from typing import Any
 import triton.language as tl
 from torch import Tensor
 
-from . import adacn, adacn_scalars, adacubic, adacubic_scalars
+from . import adacn, adacn_scalars, adacubic, adacubic_relative, adacubic_scalars
 
-MODULES = {"adacn": (adacn_scalars, adacn), "adacubic": (adacubic_scalars, adacubic)}
+MODULES = {
+    "adacn": (adacn_scalars, adacn),
+    "adacubic": (adacubic_scalars, adacubic, adacubic_relative),
+}
 
 
 def kernel_of(name: str) -> Any:
     optimizer, _, short = name.partition("_")
-    scalars, tiles = MODULES[optimizer]
-    return getattr(scalars, short, None) or getattr(tiles, short)
+    return next(getattr(module, short) for module in MODULES[optimizer] if hasattr(module, short))
 
 
 def options_of(name: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""One AdaCubic step, in three phases that can each be captured in a CUDA graph."""
+"""One AdaCubic step, in up to three phases that can each be captured in a CUDA graph."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..devices import capturing
+from ..interrupts import uninterrupted
 from ..records import GRADIENTS, PRODUCTS, AdaCubicGroup, AdaCubicSettings
+from .averaging import Average
 from .closure import Closure, Habits
 from .derivatives import ByParameter, Derivatives, add_into
 from .randomness import Draws
@@ -37,14 +40,16 @@ class Context(NamedTuple):
 
 class Phases(NamedTuple):
     propose: Callable[[], None]  # differentiates the loss and moves the weights
-    judge: Callable[[], None]  # evaluates the loss there
-    settle: Callable[[], None]  # keeps or undoes the move; safe after any part of the other two
+    judge: Callable[[], None] | None = None  # evaluates the loss there
+    settle: Callable[[], None] | None = None  # keeps or undoes the move; safe after any of that
 
     def run(self, draws: Draws | None = None) -> None:
         """Phases that are replays run no closure, so they need `draws` to rewind for them."""
         undoing(partial(self._run, draws))
 
     def _run(self, draws: Draws | None, undo: Undo) -> None:
+        if not (self.judge and self.settle):
+            return self.propose()
         undo.append(self.settle)
         self.propose()
         if draws:
@@ -59,18 +64,21 @@ class Attempt:
         self._plan, (self._locate, habits, self._team) = plan, context
         self._region = region
         devices = () if capturing(region.lead.home) else region.devices
-        self.closure = Closure(habits, devices, self._second_order, judged=True)
+        self.closure = Closure(habits, devices, self._second_order, bool(plan.settings.judged))
         self._settings = self._plan.settings
         self._losses: list[Tensor] = []
         self._gradients: ByParameter = {}
-        self._sampled = self._surveyed = False
+        self._products: ByParameter = {}
+        self._sampled = self._proposed = self._decided = False
+        self._average: Average | None = None
         self.ranks: Any = None  # the process group to average over
 
-    def add(self, function: Callable[..., Any]) -> Tensor:
+    def add(self, function: Callable[..., Any], last: bool = False) -> Tensor:
         """Differentiates one part of the loss, and returns it."""
+        consume = partial(self._consume, last)
         self.closure.seeks_ddp = self._team.seeks_ddp(self.closure.modules, self._region)
         try:
-            loss, gradients = self.closure.first(function, self._region.probe_of, self._consume)
+            loss, gradients = self.closure.first(function, self._region.probe_of, consume)
         finally:
             self._release()
         add_into(self._gradients, gradients)
@@ -82,26 +90,27 @@ class Attempt:
         self._plan = self._plan._replace(groups=plan.groups)
 
     def phases(self, functions: Sequence[Callable[..., Any]]) -> Phases:
-        return Phases(partial(self._propose, functions), self._judge, self._settle)
+        propose = partial(self._propose, functions)
+        return (
+            Phases(propose, self._judge, self._settle) if self._settings.judged else Phases(propose)
+        )
 
     def _propose(self, functions: Sequence[Callable[..., Any]]) -> None:
-        for function in functions:
-            self.add(function)
+        for i, function in enumerate(functions):
+            self.add(function, last=i == len(functions) - 1)
         if not functions:
             self._relocate()
         try:
             self._gather()
+            uninterrupted(self._move)
         finally:
             self._release()
-        region = self._region
-        if self.ranks is not None:
-            self._average_over_ranks()
+
+    def _move(self) -> None:
         if self._second_order and self._plan.average_conv_kernel:
-            region.run("adacubic_average")
-        region.run("adacubic_survey")
-        region.solve(self._plan.settings.kappa_easy)
-        self._surveyed = True
-        region.run("adacubic_trial")
+            self._region.run("average")
+        self._proposed = True
+        self._region.propose(self._settings)
         self._publish()
 
     def _judge(self) -> None:
@@ -109,16 +118,25 @@ class Attempt:
         trial_loss.copy_(self.closure.again())
         if self.ranks is not None:
             dist.all_reduce(trial_loss.div_(self.ranks.size()), group=self.ranks)
-        self._region.decide("adacubic_verdict")
+        uninterrupted(self._decide)
+
+    def _decide(self) -> None:
+        self._decided = True
+        self._region.run("review" if self._settings.relative else "verdict")
 
     def _settle(self) -> None:
-        if not self._surveyed:
-            return
-        for bucket in self._region.buckets:
-            if not bucket.table.in_place():
-                bucket.table.follow_weights()
-        self._region.run("adacubic_settle")
-        self._publish()
+        def settle() -> None:
+            if self._settings.relative and not self._decided:  # the averages cannot be taken back
+                self._region.control.trial_loss.fill_(math.nan)
+                self._decide()
+            for bucket in self._region.buckets:
+                if not bucket.table.in_place():
+                    bucket.table.follow_weights()
+            self._region.run("settle")
+            self._publish()
+
+        if self._proposed:
+            uninterrupted(settle)
 
     def _publish(self) -> None:
         for bucket in self._region.buckets:
@@ -131,26 +149,39 @@ class Attempt:
             bucket.table.release()
 
     def _consume(
-        self, loss: Tensor, derive: Callable[[Sequence[Tensor]], Derivatives]
+        self,
+        last: bool,
+        loss: Tensor,
+        derive: Callable[[Sequence[Tensor]], Derivatives],
+        final: bool,
     ) -> Derivatives:
-        """Differentiates a loss, and adds its Hessian sample to the region's."""
+        """Differentiates a loss, and adds its Hessian products to the step's."""
         region = self._relocate()
         self.ranks = self._team.group(self.closure.modules, region, loss)
-        derivatives = derive([param for param in region.probe_of if param.requires_grad])
-        self._settings = self._settings._replace(
-            share=1 if self.ranks is None else 1 / self.ranks.size(),
-            noise=max(derivatives.noise, self._settings.noise),
-            tiny=region.tiny,
-        )
+
+        def differentiate(undo: Undo) -> Derivatives:
+            # A probe needs the buffer that gradients are averaged in.
+            if self.ranks is not None and last and final and not self._second_order:
+                self._average = Average(region, self.ranks)
+                self._average.follow_backward(self._gradients, undo)
+            return derive([param for param in region.probe_of if param.requires_grad])
+
+        derivatives = undoing(differentiate)
+        noise = max(derivatives.noise, self._settings.noise)
+        self._settings = self._settings._replace(noise=noise, tiny=region.tiny)
         region.share()
-        probes = [region.probe_of[param] for param in derivatives.gradients]
         for probe in range(count := int(self._settings.probes)):
             self._settings = self._settings._replace(probe=probe, adds=self._sampled)
             self._send()
-            region.run("adacubic_probe")
-            self._point(PRODUCTS, derivatives.product(probes, last=probe == count - 1))
-            self._send()
-            region.run("adacubic_accumulate")
+            region.run("probe")
+            probes = [region.probe_of[param] for param in derivatives.gradients]
+            products = derivatives.product(probes, last=probe == count - 1)
+            if self._settings.summed:
+                self._point(PRODUCTS, products)
+                self._send()
+                region.run("accumulate")
+            else:  # every part of the loss meets the same probe
+                add_into(self._products, products)
             self._sampled = True
         return derivatives
 
@@ -163,18 +194,27 @@ class Attempt:
         return region
 
     def _gather(self) -> None:
-        """Leaves the loss and the gradient in the region's buffers."""
+        """Gives the region the loss, and its tables the derivatives."""
         region, gradients, loss = self._region, self._gradients, reduce(torch.add, self._losses)
         self.moved = [p for p in gradients if self.ranks is not None or gradients[p] is not None]
         if not self.moved:
             raise RuntimeError(f"the loss depends on none of AdaCubic's parameters. {USAGE}")
         self._point(GRADIENTS, gradients)
+        if self._second_order:
+            self._point(PRODUCTS, self._products)
+        self.loss_dtype, self._gradients, self._products = loss.dtype, {}, {}
+        region.control.loss.copy_(loss)
+        average, self._average = self._average, None
+        if self.ranks is not None:
+            average = average or Average(region, self.ranks)
+            if self._second_order:
+                average.products(bool(self._settings.summed))
+            average.gradients()
         for bucket in region.buckets:
             bucket.table.stage_weights()
         self._send()
-        region.run("adacubic_gather")
-        region.control.loss.copy_(loss)
-        self.loss_dtype, self._gradients = loss.dtype, {}
+        if average:
+            average.loss_and_users()
 
     def _point(self, array: int, tensors: ByParameter) -> None:
         for bucket in self._region.buckets:
@@ -183,18 +223,3 @@ class Attempt:
     def _send(self) -> None:
         for bucket in self._region.buckets:
             bucket.table.send(self._settings, self._plan.groups)
-
-    def _average_over_ranks(self) -> None:
-        region = self._region
-        for bucket in region.buckets:
-            both = bucket.work if self._second_order else bucket.args.gradient
-            dist.all_reduce(both, group=self.ranks)
-        # A parameter takes part if it has a gradient on any rank.
-        addresses = [bucket.table.addresses(GRADIENTS) for bucket in region.buckets]
-        loss = region.control.loss
-        flags = [(words != 0).to(loss) for words in addresses]
-        summary = torch.cat([loss[None] / self.ranks.size(), *flags])
-        dist.all_reduce(summary, group=self.ranks)
-        loss.copy_(summary[0])
-        for words, users in zip(addresses, summary[1:].split(list(map(len, flags))), strict=True):
-            words.copy_(users)

@@ -28,8 +28,9 @@ STATEFUL = dict.fromkeys(getattr(Tensor, name) for name in _KEEPING)
 ATTENTION = F.scaled_dot_product_attention, F.multi_head_attention_forward
 _open_grad = internals.opened(torch.autograd.grad)
 
-# Takes a loss, and a function that gives its derivatives for the parameters that it is passed.
-Consumer = Callable[[Tensor, Callable[[Sequence[Tensor]], Derivatives]], Derivatives]
+# Takes a loss, and a function that gives its derivatives for the parameters that it is passed,
+# and whether their gradient is final: the closure can neither add to it nor edit it.
+Consumer = Callable[[Tensor, Callable[[Sequence[Tensor]], Derivatives], bool], Derivatives]
 
 
 @dataclass
@@ -158,7 +159,7 @@ class Closure:
                 chosen = trained if wanted is None else wanted
                 return Derivatives(loss, chosen, self._second_order, setting, others)
 
-            return consume(loss, derive)
+            return consume(loss, derive, wanted is None and outside is None)
 
         if part.watched:
             handlers = self._diversions(part) | backwards.first(params, differentiate, undo)

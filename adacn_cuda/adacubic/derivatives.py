@@ -26,7 +26,10 @@ REENTRANT = (
 
 
 class NoSecondDerivative(RuntimeError):
-    WAYS_OUT = "Write that part of the model with ordinary torch operations, or use AdaCN"
+    WAYS_OUT = (
+        "Pass hessian_every=None, which needs none, or write that part of the model with ordinary "
+        "torch operations"
+    )
 
     @classmethod
     def of(cls, operation: str, error: Exception | None = None) -> "NoSecondDerivative":

@@ -26,8 +26,8 @@ class Recording:
 class GraphedStep:
     """See `AdaCubic.graphed`.
 
-    The step is three graphs, so that between them the host can rewind the generator and replay the
-    dropout masks. Each kind of step runs eagerly once, and is captured when it comes again.
+    A step with a trial is three graphs, so that between them the host can rewind the generator and
+    replay the dropout masks. Each kind of step runs eagerly once, and is captured the next time.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, function: Callable[..., Tensor]) -> None:
@@ -59,11 +59,16 @@ class GraphedStep:
             attempt.phases([partial(self._function, *inputs)]).run()
             return attempt
 
-        kind = plan.settings.probes, *((t.shape, t.dtype, t.stride()) for t in inputs)
+        kind = (
+            plan.settings.probes,
+            plan.settings.judged,
+            *((t.shape, t.dtype, t.stride()) for t in inputs),
+        )
         if kind not in self._recordings:
             attempt = Attempt(plan, context, region)
             function = partial(self._function, *(t.to(device) for t in inputs))
             self._recorder.warm_up(attempt.phases([function]).run)
+            attempt.closure.modules.recall()  # which a step with no trial has not needed
             self._modules = list(attempt.closure.modules.found.values())
             self._baked = self._baked_values(context.locate(), plan)
             self._recordings[kind] = None
@@ -73,7 +78,8 @@ class GraphedStep:
         self._send_groups(plan)
         for static, tensor in zip(recording.inputs, inputs, strict=True):
             static.detach().copy_(tensor, non_blocking=True)
-        recording.phases.run(Draws(region.devices, context.habits.sharing))
+        draws = Draws(region.devices, context.habits.sharing) if plan.settings.judged else None
+        recording.phases.run(draws)
         torch.autograd.graph.increment_version(recording.attempt.moved)
         torch.clear_autocast_cache()
         return recording.attempt
@@ -104,14 +110,14 @@ class GraphedStep:
         ]
         attempt = Attempt(plan._replace(groups=self._groups), context, region)
         phases = attempt.phases([partial(self._function, *static)])
-        return Recording(static, attempt, Phases(*recorder.capture(phases)))
+        return Recording(static, attempt, Phases(*recorder.capture([*filter(None, phases)])))
 
     def _baked_values(self, region: Region, plan: Plan) -> object:
         """What a graph takes for granted. When any of it changes, the graphs are made again."""
         return (
             region,
             [bucket.table.moves for bucket in region.buckets],
-            plan.settings._replace(probes=0),
+            plan.settings._replace(probes=0, judged=0),
             plan.average_conv_kernel,
             len(plan.groups),
             [param.requires_grad for param in region.probe_of],

@@ -1,9 +1,9 @@
 """AdaCubic (Tsingalis, Kotropoulos and Briat 2026, arXiv:2604.09437)."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,43 +12,51 @@ from torch.optim.optimizer import ParamsT
 from ..devices import capturing
 from ..flat import checkpoint, options
 from ..flat.optimizer import FlatOptimizer
-from ..flat.options import Group, common, flag, number, number_or_tensor
+from ..flat.options import Group, common, number_or_tensor
 from ..flat.schema import Schema
 from ..flat.slots import Slot
-from ..records import AdaCubicGroup, AdaCubicSettings, Control, Value
+from ..records import AdaCubicGroup, Control, Value
+from . import paper, relative
 from .attempt import Attempt, Context, Plan
-from .bucket import SCHEMA, AdaCubicBucket
+from .bucket import AdaCubicBucket
 from .closure import Habits, parts_of
 from .graphs import GraphedCall, GraphedStep
 from .region import Region
 from .team import Team
+from .units import Units
 
-RULES = {
-    "eta1": options.FRACTION,
-    "eta2": options.FRACTION,
-    "alpha1": options.AT_LEAST_ONE,
-    "alpha2": options.FRACTION,
-    "kappa_easy": options.Rule(lambda value: 1e-14 <= value < 1, "at least 1e-14 and below 1"),
-    "xi0": options.POSITIVE,
-    "xi_min": options.Rule(lambda value: 1e-36 <= value <= 1e18, "between 1e-36 and 1e18"),
-    "xi_max": options.POSITIVE,
-    "hutchinson_iters": options.COUNT,
-    "hessian_every": options.COUNT,
-    "hessian_beta": options.DECAY_RATE,
+Cubic = TypeVar("Cubic", bound="AdaCubic")
+UNITS = {"relative": relative.UNITS, "absolute": paper.UNITS}
+FOREIGN = {  # the options that only the other units have
+    units: sorted({name for other in UNITS.values() for name in other.options} - {*units.options})
+    for units in UNITS.values()
 }
 STALL_INTERVAL = 4  # steps between looks at the count of stalls
-NOT_NEEDED = {
-    "grad_tol": "it only printed a message there; read optimizer.last_step instead",
-    "gamma1": "it applied to steps that raise the loss, which are always rejected here",
-    "solver": "there is one solver",
-}
+ONLY_IN_PAPER = (
+    "AdaCubic does not take {}. The paper's algorithm, with its options, is "
+    "AdaCubic.paper(params, ...); AdaCubic(params) needs none"
+)
+
+
+def _units(groups: Sequence[Group]) -> Units:
+    if (name := common(groups, "units")) not in UNITS:
+        raise ValueError(f"units must be 'relative' or 'absolute', not {name!r}")
+    return UNITS[name]
+
+
+def _refuse_foreign(names: Container[str], units: Units) -> None:
+    for name in FOREIGN[units]:
+        if name in names:
+            if units is paper.UNITS:
+                raise TypeError(f"AdaCubic.paper has no option {name!r}")
+            raise TypeError(ONLY_IN_PAPER.format(f"the option {name!r}"))
 
 
 class LastStep(NamedTuple):
     """What the last step did. All are tensors on the device, so reading one waits for it."""
 
     loss: Tensor  # before the step, without weight decay
-    ratio: Tensor  # actual over predicted decrease; NaN if the step was skipped
+    ratio: Tensor  # actual over predicted decrease; NaN if the step had no trial, or was skipped
     radius: Tensor  # that the step was solved for
     nu: Tensor  # the dual variable
     accepted: Tensor
@@ -56,39 +64,63 @@ class LastStep(NamedTuple):
 
 
 class AdaCubic(FlatOptimizer[AdaCubicBucket]):
-    """A trust-region method on Hutchinson's estimate of the Hessian diagonal.
+    """A trust-region method that sets its own step size, from scratch or in fine-tuning.
 
         loss = optimizer.step(lambda: criterion(model(x), y))
 
     Args:
         params: float32 or float64 tensors, (name, tensor) pairs, or groups. Groups may differ only
             in `lr` and `weight_decay`.
-        eta1: the least ratio of actual to predicted decrease at which a step is kept.
-        eta2: the least ratio at which the region grows.
-        alpha1, alpha2: the factors by which `xi`, the cube of the radius, grows and shrinks.
-        kappa_easy: the relative tolerance on the step's length.
-        xi0, xi_min, xi_max: the first value of `xi`, and its bounds.
-        hutchinson_iters: probes per estimate. Each costs a double backward pass.
-        average_conv_kernel: averages the estimate over the positions of each convolution kernel.
-        hessian_every: steps between estimates. The others cost one backward and two forward passes.
-        hessian_beta: the decay rate of a running average of the estimates.
-        lr: scales each accepted step. The paper has 1.
-        weight_decay: adds `weight_decay / 2 * |x|^2` to the loss.
-        seed: of the probes. By default `torch.initial_seed()`.
+        lr: scales each step. Leave it at 1, or let a scheduler decay it from there.
+        weight_decay: decoupled, and on the scale of AdamW's.
+        trial_every: steps between ratio tests, which each cost a forward pass; or None for none.
+        hessian_every: steps between estimates of the Hessian diagonal, which each cost a double
+            backward pass; or None, which needs no second derivative.
+        hessian_beta: the decay rate of the running average of those estimates.
+        seed: of their probes. By default `torch.initial_seed()`.
         backend: "auto", "cuda", "triton", "cpu" or "reference".
     """
 
-    FORMAT = checkpoint.Format("AdaCubic")
+    FORMAT = checkpoint.Format("AdaCubic", (paper.from_version_1,))
     SKIP_MESSAGE = (
         "AdaCubic has skipped {} steps because the loss or its derivatives held NaN or inf, or a "
         "hyperparameter in a tensor was out of range; see optimizer.skipped"
     )
     _region: Region | None = None
-    _steps: int  # the host's copy of the count, for hessian_every
+    _steps: int  # the host's copy of the count, for hessian_every and trial_every
+    _built_for: Schema | None = None
+    _measured = False  # whether a step has fixed the sizes of the weights
     _pending: Attempt | None = None  # begun by accumulate()
 
     def __init__(
         self,
+        params: ParamsT,
+        *positional: object,
+        lr: Value = 1.0,
+        weight_decay: float = 0.0,
+        trial_every: int | None = 5,
+        hessian_every: int | None = None,
+        hessian_beta: float = 0.9,
+        seed: int | None = None,
+        backend: str = "auto",
+        **unknown: object,
+    ) -> None:
+        if positional:
+            raise TypeError(ONLY_IN_PAPER.format("positional arguments after params"))
+        _refuse_foreign(unknown, relative.UNITS)
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "units": "relative",
+            "trial_every": trial_every,
+            "hessian_every": hessian_every,
+            "hessian_beta": hessian_beta,
+        }
+        self._construct(params, defaults, seed, backend, unknown)
+
+    @classmethod
+    def paper(
+        cls: type[Cubic],
         params: ParamsT,
         eta1: float = 0.05,
         eta2: float = 0.75,
@@ -101,23 +133,33 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         xi_max: float = 1e3,
         hutchinson_iters: int = 1,
         average_conv_kernel: bool = False,
-        hessian_every: int = 1,
+        hessian_every: int | None = 1,
         hessian_beta: float = 0.0,
         lr: Value = 1.0,
         weight_decay: float = 0.0,
         seed: int | None = None,
         backend: str = "auto",
         **unknown: object,
-    ) -> None:
-        for name in unknown:
-            why = f" of the authors' code: {NOT_NEEDED[name]}" if name in NOT_NEEDED else ""
-            raise TypeError(f"AdaCubic does not take the argument {name!r}{why}")
-        if seed is not None and not isinstance(seed, int):
-            raise TypeError(f"seed must be an int or None, not {seed!r}")
-        seed = torch.initial_seed() if seed is None else seed
+    ) -> Cubic:
+        """The paper's algorithm: each batch's gradient in a sphere, and a trial on every step.
+
+        Args:
+            eta1: the least ratio of actual to predicted decrease at which a step is kept.
+            eta2: the least ratio at which the region grows.
+            alpha1, alpha2: the factors by which `xi`, the cube of the radius, grows and shrinks.
+            kappa_easy: the relative tolerance on the step's length.
+            xi0, xi_min, xi_max: the first value of `xi`, and its bounds.
+            hutchinson_iters: probes per estimate. Each costs a double backward pass.
+            average_conv_kernel: averages the estimate over each convolution kernel's positions.
+            lr: scales each accepted step. The paper has 1.
+            weight_decay: adds `weight_decay / 2 * |x|^2` to the loss.
+
+        The others are as for AdaCubic.
+        """
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
+            "units": "absolute",
             "eta1": eta1,
             "eta2": eta2,
             "alpha1": alpha1,
@@ -131,6 +173,28 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
             "hessian_every": hessian_every,
             "hessian_beta": hessian_beta,
         }
+        optimizer = cls.__new__(cls)
+        optimizer._construct(params, defaults, seed, backend, unknown)  # noqa: SLF001
+        return optimizer
+
+    def _construct(
+        self,
+        params: ParamsT,
+        defaults: Group,
+        seed: int | None,
+        backend: str,
+        unknown: Iterable[str],
+    ) -> None:
+        for name in unknown:
+            why = (
+                f" of the authors' code: {paper.NOT_NEEDED[name]}"
+                if name in paper.NOT_NEEDED
+                else ""
+            )
+            raise TypeError(f"AdaCubic does not take the argument {name!r}{why}")
+        if seed is not None and not isinstance(seed, int):
+            raise TypeError(f"seed must be an int or None, not {seed!r}")
+        seed = torch.initial_seed() if seed is None else seed
         super().__init__(params, defaults, backend, seed=(seed ^ seed >> 32) & 0xFFFFFFFF)
 
     @torch.compiler.disable
@@ -138,7 +202,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         """Takes one step, and returns the loss that it started from.
 
         The closure returns the loss. It need not call `zero_grad()` and `backward()`, but may, as
-        for `torch.optim.LBFGS`. It is called twice, with the same random numbers.
+        for `torch.optim.LBFGS`. A step with a trial calls it twice, with the same random numbers.
 
         To accumulate gradients, pass a list of closures, or call `accumulate` first. The losses are
         added up, and only one is differentiated at a time.
@@ -157,10 +221,11 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
                 attempt.follow(plan)
                 attempt.phases(functions).run()
             self._steps += 1
-        except (KeyboardInterrupt, SystemExit):  # which may have come after the verdict
+        except BaseException:  # the step may have been counted
             assert self._region
             self._steps = int(self._region.control.step)
             raise
+        self._measured = True
         assert self._region
         self._monitor.after_step(self._region.lead.home, self._skipped)
         if self._steps % STALL_INTERVAL == 0:
@@ -173,7 +238,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
     def accumulate(self, closure: Callable[..., Any]) -> Tensor:
         """Adds a closure to the coming step, and returns its loss. `step()` then needs no closure.
 
-        It is differentiated now, and called again by `step()`, so it must keep its own batch.
+        It is differentiated now. `step()` may call it again, so it must keep its own batch.
         """
         functions, (region, plan) = parts_of(closure), self._prepare()
         attempt = self._pending or Attempt(plan, self._context(), region)
@@ -209,9 +274,11 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         region = self._locate()
         if capturing(region.lead.home):
             raise RuntimeError(
-                "a plain capture cannot replay dropout or follow hessian_every; use "
+                "a plain capture cannot replay dropout or vary its steps; use "
                 "`step = optimizer.graphed(loss_function)`, then `step(x, y)`"
             )
+        if not self._measured:
+            self._measure_weights()
         return region, self._plan()
 
     @cached_property
@@ -232,17 +299,16 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
 
     def _plan(self) -> Plan:
         groups, first = self._check_groups(self.param_groups), self.param_groups[0]
-        refresh = self._steps % first["hessian_every"] == 0
-        settings = {name: first.get(name, 0) for name in AdaCubicSettings._fields}
-        settings["probes"] = first["hutchinson_iters"] if refresh else 0
-        return Plan(AdaCubicSettings(**settings), groups, first["average_conv_kernel"])
+        settings = _units(self.param_groups).settings(first, self._steps)
+        return Plan(settings, groups, bool(settings.summed and first["average_conv_kernel"]))
 
     def _check_groups(self, groups: Sequence[Group]) -> list[AdaCubicGroup]:
-        given = {name: number(name, common(groups, name), rule) for name, rule in RULES.items()}
-        flag("average_conv_kernel", common(groups, "average_conv_kernel"))
-        for low, high in (("eta1", "eta2"), ("xi_min", "xi0"), ("xi0", "xi_max")):
-            if given[low] > given[high]:
-                raise ValueError(f"{low}={given[low]} must not exceed {high}={given[high]}")
+        units = _units(groups)
+        for group in groups:
+            _refuse_foreign(group, units)
+        if units is paper.UNITS and "xi0" not in groups[0]:
+            raise ValueError(ONLY_IN_PAPER.format("units='absolute'"))
+        units.check(groups)
         return [
             AdaCubicGroup(
                 *(
@@ -254,7 +320,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         ]
 
     def _common_options(self) -> Iterable[str]:
-        return *RULES, "average_conv_kernel"
+        return "units", *_units(self.param_groups).options
 
     def _check_slot(self, slot: Slot) -> None:
         if slot.sharding:
@@ -270,19 +336,38 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
             )
 
     def _schema(self) -> Schema:
-        return SCHEMA
+        return self._schema_of(self.param_groups)
+
+    def _schema_of(self, groups: Sequence[Group]) -> Schema:
+        return _units(groups[:1]).schema(groups[0])
+
+    def _bucket_key(self, slot: Slot) -> Hashable:
+        return super()._bucket_key(slot), id(self._schema())
+
+    def _in_sync(self) -> bool:
+        return super()._in_sync() and self._built_for is self._schema()
 
     def _make_buckets(self, members: list[list[Slot]]) -> list[AdaCubicBucket]:
-        self._region = Region(members, self._fixed["backend"]) if members else None
+        self._region = Region(members, self._schema(), self._fixed["backend"]) if members else None
         return self._region.buckets if self._region else []
 
     def _initial_state(self) -> Mapping[str, float]:
-        return {"xi": self.param_groups[0]["xi0"], "seed": self._fixed["seed"]}
+        initial = _units(self.param_groups).initial_state(self.param_groups[0])
+        return {**initial, "seed": self._fixed["seed"]}
 
     def _rebuild(self) -> None:
         super()._rebuild()
+        self._built_for, self._measured = self._schema(), False
+        if self.defaults["units"] != (first := self.param_groups[0])["units"]:  # after a load
+            kept = {k: v for k, v in self.defaults.items() if k not in FOREIGN[_units([first])]}
+            self.defaults = kept | {name: first[name] for name in self._common_options()}
         if self._region:
             self._steps = self._first_step = int(self._region.control.step)
+        self._measure_weights()
+
+    def _measure_weights(self) -> None:
+        for bucket in self._buckets if _units(self.param_groups) is relative.UNITS else ():
+            relative.measure_weights(bucket)
 
     def _started(self) -> bool:
         return self._region is not None and bool(self._region.control.step)

@@ -35,8 +35,8 @@ def _detached(value: Any) -> Any:
 class AdaCubicCallback(Callback):
     """Lets AdaCubic run an ordinary `training_step`: `Trainer(callbacks=[AdaCubicCallback()])`.
 
-    `training_step` runs as usual when its batch comes, and again at the trial point when the
-    optimizer steps. Only the first run is logged, and its outputs are what the hooks get.
+    `training_step` runs as usual when its batch comes, and again at the trial point if the step
+    has a trial. Only the first run is logged, and its outputs are what the hooks get.
     """
 
     def __init__(self) -> None:

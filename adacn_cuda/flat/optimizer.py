@@ -65,6 +65,10 @@ class FlatOptimizer(Optimizer, Generic[B]):
         """Whether any step has been counted. It waits for the device."""
         raise NotImplementedError
 
+    def _schema_of(self, groups: Sequence[Group]) -> Schema:
+        """That of an optimizer with these groups, which a checkpoint brings."""
+        return self._schema()
+
     def _bucket_key(self, slot: Slot) -> Hashable:
         return slot.device, slot.dtype, slot.sharding
 
@@ -144,11 +148,12 @@ class FlatOptimizer(Optimizer, Generic[B]):
 
         def withhold(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             saved = self.FORMAT.read(saved)
-            entries.update(checkpoint.entries_of(saved, self.param_groups, self._schema()))
             try:
                 self._check_groups(saved["param_groups"])
             except KeyError as missing:
                 raise ValueError(f"the checkpoint's groups have no {missing}") from None
+            schema = self._schema_of(saved["param_groups"])
+            entries.update(checkpoint.entries_of(saved, self.param_groups, schema))
             self._describe(self.param_groups, entries)
             return {**saved, "state": {}}  # torch would cast it all to the parameters' dtypes
 

@@ -20,6 +20,7 @@ SECTIONS = {
     "host": steps.measure_host,
     "kernels": kernels.measure,
     "cubic": cubic.measure,
+    "cubic-default": cubic.measure_default,
     "training": lifecycle.measure_training,
     "scaling": lifecycle.measure_scaling,
 }

@@ -1,8 +1,9 @@
-"""AdaCubic beside its authors' code: whole steps, and the part that is not the model's."""
+"""AdaCubic's whole steps beside fused AdamW's, and the paper's beside its authors' code."""
 
 import contextlib
 import copy
 import io
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from adacn_cuda import AdaCubic
 from bench import authors, models
 
+from .steps import ADAMW
 from .timing import Bench, Job, Row
 
 AUTHORS, LAZY = "authors' code", 10
@@ -25,6 +27,20 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "VGG11": (models.vgg11, (32, 3, 32, 32)),
     "ResNet34": (models.resnet34, (32, 3, 32, 32)),
 }
+PERIOD = 5  # the steps from one of the default's trials to the next
+TRAINED: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "ResNet-20": (models.resnet20, (32, 3, 32, 32)),
+    "compiled transformer": (partial(models.transformer, 2000, layers=2), (8, 64)),
+    "LSTM": (partial(models.lstm, 2000, 256), (20, 35)),
+}
+
+
+def _undisturbed(bench: Bench) -> Bench:
+    """On one CPU thread it counts the process's own time, which leaves out others' turns."""
+    if not bench.gpu and torch.get_num_threads() == 1:
+        bench = copy.copy(bench)
+        bench.now = time.process_time  # type: ignore[method-assign]
+    return bench
 
 
 class ModelClock:
@@ -53,7 +69,7 @@ class ModelClock:
 
 
 def _loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return F.cross_entropy(model(x), y)
+    return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
 
 
 def _jobs(
@@ -67,7 +83,7 @@ def _jobs(
 
     def ours(backend: str, every: int = 1, graph: bool = False) -> Job:
         twin = copy.deepcopy(model)
-        optimizer = AdaCubic(twin.parameters(), hessian_every=every, backend=backend)
+        optimizer = AdaCubic.paper(twin.parameters(), hessian_every=every, backend=backend)
         step = partial(optimizer.step, clock.counting(partial(_loss, twin, x, y)))
         step = partial(optimizer.graphed(partial(_loss, twin)), x, y) if graph else step
         return Job(lambda: [step() for _ in range(1 if bench.quick else every)], new_batch)
@@ -95,14 +111,14 @@ def check(bench: Bench) -> None:
         torch.manual_seed(0)
         model = _lenet(bench).to(bench.device, torch.float64)
         x = torch.randn(8, 1, 28, 28, dtype=torch.float64, device=bench.device)
-        optimizer = AdaCubic(model.parameters(), kappa_easy=1e-10, backend=backend)
+        optimizer = AdaCubic.paper(model.parameters(), kappa_easy=1e-10, backend=backend)
         optimizer.step(partial(_loss, model, x, torch.arange(8, device=bench.device)))
         moves.append(list(model.parameters()))
     torch.testing.assert_close(moves[1:], moves[:1] * len(bench.backends))
 
 
 def measure(bench: Bench) -> Iterator[Row]:
-    check(bench)
+    check(bench := _undisturbed(bench))
     for name, (make, shape) in MODELS.items():
         if name not in (bench.models or (["LeNet"] if bench.quick else MODELS)):
             continue
@@ -125,3 +141,36 @@ def measure(bench: Bench) -> Iterator[Row]:
                 {"own_ms": own[key]["ms"], "own_spread": own[key]["spread"]} if key in own else {}
             )
             yield {"model": name, "name": key} | result | extra
+
+
+def _training_job(bench: Bench, name: str, make: Callable[..., Any]) -> Job:
+    build, shape = TRAINED[name]
+    torch.manual_seed(0)
+    model: Any = build().to(bench.device)
+    optimizer = make(model.parameters())
+    model = torch.compile(model) if name.startswith("compiled") else model
+    is_text, shape = len(shape) == 2, (2, *shape[1:]) if bench.quick else shape
+
+    def steps() -> None:
+        for _ in range(PERIOD):
+            y = torch.randint(10, shape if is_text else shape[:1], device=bench.device)
+            x = torch.randint_like(y, 2000) if is_text else torch.randn(shape, device=bench.device)
+            if isinstance(optimizer, AdaCubic):
+                optimizer.step(partial(_loss, model, x, y))
+            else:
+                _loss(model, x, y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    return Job(steps)
+
+
+def measure_default(bench: Bench) -> Iterator[Row]:
+    """The mean time of a whole training step, over a period that holds one trial."""
+    bench = _undisturbed(bench)
+    makers = {ADAMW: partial(torch.optim.AdamW, fused=True)}
+    ours = {backend: partial(AdaCubic, backend=backend) for backend in bench.backends}
+    for name in ["ResNet-20"] if bench.quick else TRAINED:
+        jobs = {key: _training_job(bench, name, make) for key, make in (makers | ours).items()}
+        for key, result in bench.race(jobs, 15 if bench.gpu else 9, warm_up=2).items():
+            yield {"model": name, "name": key} | result | {"ms": round(result["ms"] / PERIOD, 3)}

@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -17,15 +17,9 @@ from .timing import Bench, Job, Row, summary
 
 # Bytes per float32 element that each pass must move.
 ADACN = {"norm": 4, "dot": 12, "update": 36}
-ADACUBIC = {
-    "probe": 4,
-    "accumulate": 8,
-    "gather": 8,
-    "survey": 12,
-    "measure": 8,
-    "trial": 24,
-    "settle": 8,
-}
+PAPER = {"probe": 4, "survey": 8, "measure": 8, "trial": 24, "settle": 8}
+RELATIVE = {"screen": 4, "absorb": 20, "move": 16}
+ADACUBIC = PAPER | RELATIVE
 ROUNDS = 7
 WIDTHS = (1, 9, 16, 64, 147, 768, 1023, 4096, 11008, 16384, 2**16, 2**20)
 
@@ -47,7 +41,14 @@ def _adacn_jobs(x: Tensor, g: Tensor, backend: str) -> dict[str, Job]:
 
 def _time_adacubic(bench: Bench, x: Tensor, g: Tensor, backend: str) -> dict[str, Row]:
     """Times the passes inside real steps, since each works on what those before it have left."""
-    optimizer = AdaCubic([x], backend=backend)
+    paper = _time_passes(bench, x, g, AdaCubic.paper([x], backend=backend), PAPER)
+    default = AdaCubic([x], trial_every=None, backend=backend)
+    return paper | _time_passes(bench, x, g, default, RELATIVE)
+
+
+def _time_passes(
+    bench: Bench, x: Tensor, g: Tensor, optimizer: AdaCubic, names: Iterable[str]
+) -> dict[str, Row]:
     penalty = itertools.cycle([0, 1e30])  # on the trial point, so that settle has a move to undo
     step = partial(optimizer.step, lambda: (x * (x + g)).sum() + next(penalty))
     step()
@@ -63,7 +64,7 @@ def _time_adacubic(bench: Bench, x: Tensor, g: Tensor, backend: str) -> dict[str
         for _ in range(2 if bench.quick else ROUNDS):
             rounds.append({})
             step()
-    return {name: summary([each[f"adacubic_{name}"] for each in rounds]) for name in ADACUBIC}
+    return {name: summary([each[f"adacubic_{name}"] for each in rounds]) for name in names}
 
 
 def _widths(bench: Bench) -> tuple[int, ...]:

@@ -96,6 +96,9 @@ def targets(results: Results) -> list[Row]:
             what = "host time, µs" if gpu else "host time with the kernels, µs"
             found.append(_target(what, "300 tensors", row["ms"] * 1e3, 120, True))
     found += _adacubic_targets(results.get("cubic", []), gpu)
+    for ms in _by_name(results.get("cubic-default", []), ["model"], "ms"):
+        ratio = ms["cuda" if gpu else "cpu"] / ms[ADAMW]
+        found.append(_target("AdaCubic's step over AdamW's", ms["model"], ratio, 1.25, True))
     return [row for row in found if not math.isnan(row["measured"])]
 
 
@@ -107,7 +110,8 @@ def markdown(results: Results) -> str:
         "Passes, GB/s": pivot(kernels, ["backend", "elements", "width", "aligned"], "GB/s"),
         "optimizer.step(), ms": pivot(by_model, ["optimizer"], "ms"),
         "Host time, 300 tensors": results.get("host"),
-        "AdaCubic": results.get("cubic"),
+        "AdaCubic.paper": results.get("cubic"),
+        "AdaCubic, whole training steps": results.get("cubic-default"),
         "Training steps": results.get("training"),
         "Scaling": results.get("scaling"),
         "Targets": targets(results),

@@ -78,7 +78,7 @@ def build(
     from adacn_cuda import AdaCN, AdaCubic
 
     if name == "adacubic":
-        return AdaCubic(params, **options)
+        return AdaCubic.paper(params, **options)
     options.pop("secant", None)  # the training loop applies it
     return AdaCN(params, **(PAPER | options if name == "adacn-paper" else options))
 

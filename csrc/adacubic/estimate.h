@@ -1,4 +1,4 @@
-// Hutchinson's estimate of the Hessian diagonal, gathered into flat buffers with the gradient.
+// Hutchinson's estimate of the Hessian diagonal.
 #pragma once
 
 #include "args.h"
@@ -11,7 +11,8 @@ struct Rademacher {
   const Work<A>& work;
   uint32_t key;
 
-  KERNEL_FN Rademacher(const Args& args, const Work<A>& w) : work(w) {
+  KERNEL_FN explicit Rademacher(const Work<A>& w) : work(w) {
+    const Args& args = work.args;
     key = random_bits(int64_t(args.control->seed), int64_t(args.control->step));
     key = random_bits(random_bits(key, int64_t(args.settings().probe)), work.entry.ordinal);
   }
@@ -28,9 +29,10 @@ struct Probe {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Work<A> work(args, block.index);
-    const Rademacher<A> z(args, work);
+    const Rademacher<A> z(work);
     block.template map<NoTally>(
-        work.slice, [&](auto i, auto&, auto& out) { out = z(i); }, Out<A>{work.gradient});
+        work.slice, [&](auto i, auto&, auto& out) { out = z(i); },
+        Out<A>{work.in_flat(args.scratch)});
   }
 };
 
@@ -40,29 +42,16 @@ struct Accumulate {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Work<A> work(args, block.index);
-    const Rademacher<A> z(args, work);
-    const A weight = args.settings().share / args.settings().probes;
+    const Rademacher<A> z(work);
+    const A weight = 1 / args.settings().probes;
+    A* sample = work.in_flat(args.sample);
     block.template map<NoTally>(
         work.slice,
         [&](auto i, auto&, auto product, auto before, auto& after) {
           after = before + weight * z(i) * product;
         },
-        args.pointer<const A>(2, work.tensor), args.settings().adds ? in(work.sample) : nullptr,
-        Out<A>{work.sample});
-  }
-};
-
-// Per tile: copies the gradient, with decay. A missing one is zeros, as another rank may have it.
-template <class A>
-struct Gather {
-  template <class Block>
-  static KERNEL_FN void run(Block& block, const Args& args) {
-    const Work<A> work(args, block.index);
-    const A share = args.settings().share, decay = work.decay;
-    block.template map<NoTally>(
-        work.slice, [&](auto, auto&, auto g, auto x, auto& out) { out = share * (g + decay * x); },
-        args.pointer<const A>(1, work.tensor), decay == 0 ? nullptr : in(work.x),
-        Out<A>{work.gradient});
+        args.pointer<const A>(2, work.tensor), args.settings().adds ? in(sample) : nullptr,
+        Out<A>{sample});
   }
 };
 
@@ -77,11 +66,40 @@ struct Average {
     const int64_t first = (work.slice.start + window - 1) / window;
     const int64_t end = (work.slice.start + work.slice.count + window - 1) / window;
     block.each(end - first, [&](int64_t i) {
-      A* kernel = work.sample + work.order.place((first + i) * window);
+      A* kernel = work.in_flat(args.sample) + work.order.place((first + i) * window);
       A sum = 0;
       for (int64_t k = 0; k < window; ++k) sum += kernel[k * stride];
       for (int64_t k = 0; k < window; ++k) kernel[k * stride] = sum / A(window);
     });
+  }
+};
+
+// The running average of the samples, with this step's. A lone probe's sample is never stored: each
+// pass that needs it draws the signs again, which takes no memory traffic.
+template <class A>
+struct Estimate {
+  const Rademacher<A> z;
+  const bool fresh, unsigned_yet;
+  const A weight;
+  const A *before, *sample;  // the operands, null where they count for nothing
+
+  KERNEL_FN explicit Estimate(const Work<A>& work)
+      : z(work),
+        fresh(work.args.settings().probes > 0),
+        unsigned_yet(fresh && !work.args.settings().summed),
+        weight(fresh ? newest_share(work.args.settings().hessian_beta,
+                                    work.args.estimates[work.tensor] + 1)
+                     : 0) {
+    before = weight == 1 ? nullptr : work.in_flat(work.args.hessian);
+    sample = unsigned_yet ? work.args.template pointer<const A>(2, work.tensor)
+             : fresh      ? work.in_flat(work.args.sample)
+                          : nullptr;
+  }
+  template <class I, class V>
+  KERNEL_FN V operator()(I i, V old, V drawn) const {
+    if (unsigned_yet) drawn *= z(i);
+    // One product and one sum can only be fused one way, so every pass gets the same bits.
+    return old + weight * (finite_or_zero(drawn) - old);
   }
 };
 

@@ -13,8 +13,7 @@ template <class A>
 struct Scaled {
   A unit, base, slope;
 
-  KERNEL_FN explicit Scaled(const Control& c)
-      : unit(c.unit), base(c.base), slope(c.unit * c.radius) {}
+  KERNEL_FN explicit Scaled(const Control& c) : unit(c.unit), base(c.base), slope(c.slope) {}
   template <class V>
   KERNEL_FN V gradient(V g) const {
     return g * unit;
@@ -25,47 +24,6 @@ struct Scaled {
   }
 };
 
-// kReach is minus the largest |g| / radius - H, and kFaintest the least |g| that is not 0.
-enum { kSquares, kLeast, kBase, kReach, kFaintest };
-using Statistics = Tally<double, 1, 4>;
-
-// Per tile: blends the sample into the running average, and takes the statistics for the bracket.
-template <class A>
-struct Survey {
-  template <class Block>
-  static KERNEL_FN void run(Block& block, const Args& args) {
-    const Work<A> work(args, block.index);
-    Statistics statistics;
-    if (args.active(work.tensor)) {
-      const double beta = args.settings().hessian_beta, count = args.estimates[work.tensor] + 1;
-      const bool fresh = args.settings().probes > 0;
-      const A weight = !fresh ? 0 : beta == 0 ? 1 : (1 - beta) / (1 - std::pow(beta, count));
-      const A decay = work.decay;
-      const double per_radius = 1 / std::cbrt(args.control->xi);
-      const auto visit = [&](auto, auto& out, auto gradient, auto before, auto sample,
-                             auto& after) {
-        const auto average = (1 - weight) * before + weight * finite_or_zero(sample);
-        const auto g = convert<double>(magnitude(gradient)), h = convert<double>(average + decay);
-        const auto none = spread<decltype(+g)>(INFINITY);
-        after = average;
-        out.add(kSquares, g * g + h * 0);  // finite only if g and H are
-        out.add(kLeast, h);
-        out.add(kBase, g > 0 ? h : none);
-        out.add(kReach, g > 0 ? h - g * per_radius : none);
-        out.add(kFaintest, g > 0 ? g : none);
-      };
-      statistics = block.reduce(block.template map<Statistics>(
-          work.slice, visit, in(work.gradient), weight == 1 ? nullptr : in(work.hessian),
-          fresh ? in(work.sample) : nullptr, Out<A>{work.sample}));
-      const Group& group = args.group(work.tensor);
-      if (!in_range(group.lr) || !in_range(group.weight_decay)) statistics.at[kSquares] = NAN;
-    }
-    if (!block.leads()) return;
-    statistics.write(args.partials + block.index * kPoints);
-    args.moved[block.index] = 0;
-  }
-};
-
 KERNEL_FN void spread_points(Control& c, double low, double high) {
   const double factor = std::exp((std::log(high) - std::log(low)) / (kPoints - 1));
   c.points[0] = low;
@@ -73,77 +31,48 @@ KERNEL_FN void spread_points(Control& c, double low, double high) {
   c.points[kPoints - 1] = high;
 }
 
-// One block: starts a step by bracketing the root.
-struct Bracket {
-  template <class Block>
-  static KERNEL_FN void run(Block& block, const Args& args) {
-    const auto all = combine_tallies<Statistics, kPoints>(block, args.all_partials, args.all_tiles);
-    if (!block.leads()) return;
-    Control& c = *args.control;
-    const double tiny = args.settings().tiny, norm = std::sqrt(all.at[kSquares]);
-    c.radius = std::cbrt(c.xi);
-    c.valid = is_finite(norm) && is_finite(c.loss);
-    c.stage = c.valid ? kSearch : kDone;
-    c.accepted = c.passes = c.fill = 0;
-    c.pivot = -1;
-    if (!c.valid) return;
-
-    const bool flat = !is_finite(all.at[kBase]);  // every gradient is 0
-    c.least = finite_or_zero(all.at[kLeast]);
-    c.base = flat ? c.least : all.at[kBase];
-    c.unit = 1 / larger(smaller(norm, 1 / tiny), tiny);
-    c.norm = norm * c.unit;
-    const double slope = c.unit * c.radius;
-    const double allowed =
-        smaller(larger((c.base - smaller(c.least, 0.0)) * slope, tiny), kLargest<double> / 2);
-    // No single |t| may exceed 1. The first bound is a difference, so it gives up its rounding.
-    const double reach = c.base - all.at[kReach];
-    const double slack = 1e-15 * (std::fabs(c.base) + std::fabs(all.at[kReach]));
-    const double needed = flat ? 0 : larger((reach - slack) * slope, all.at[kFaintest] * c.unit);
-    const double low = larger(allowed, needed);
-    c.may_fill = c.least < 0 && allowed >= needed;
-    spread_points(c, low, larger(low, c.norm));
-  }
-};
-
 using Lengths = Tally<double, kPoints>;
 using First = Tally<double, 0, 1>;
 
 // Per tile: |t|^2 at every point or, in the hard case, the first coordinate of least H.
-template <class A>
+// `Model` gives the g and H of each element.
+template <class Model, class A>
 struct Measure {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Control& c = *args.control;
     if (c.stage == kDone) return;
     const Work<A> work(args, block.index);
-    const Slice slice{work.slice.start, args.active(work.tensor) ? work.slice.count : 0};
-    const A decay = work.decay;
+    const Model model(work);
     double* tally = args.partials + block.index * kPoints;
 
-    if (c.stage == kLocate) {
-      First first;
-      block.each(slice.count, [&](int64_t i) {
-        const int64_t place = slice.start + i;
-        if (work.sample[place] + decay != c.least) return;
-        first.add(
-            0, work.entry.position + place + int32_t(work.order.logical(slice.start, i) - place));
-      });
-      first = block.reduce(first);
-      if (block.leads()) first.write(tally);
-      return;
+    if constexpr (Model::kIndefinite) {
+      if (c.stage == kLocate) {
+        const A least = c.least;
+        const auto visit = [&](auto i, auto& out, auto, auto h) {
+          const auto place = uint32_t(work.slice.start) + convert<uint32_t>(i);
+          const auto within = i + convert<int>(work.order.logical(work.slice.start, i) - place);
+          const auto none = spread<Like<decltype(h), double>>(INFINITY);
+          out.add(0, convert<double>(h - least) == 0 ? convert<double>(within) : none);
+        };
+        First first;
+        if (work.active) first = block.reduce(model.template map<First>(block, visit));
+        first.at[0] += work.entry.position + work.slice.start;
+        if (block.leads()) first.write(tally);
+        return;
+      }
     }
     const Scaled<A> scaled(c);
     A points[kPoints];
     UNROLL for (int j = 0; j < kPoints; ++j) points[j] = c.points[j];
     const auto visit = [&](auto, auto& out, auto g, auto h) {
       UNROLL for (int j = 0; j < kPoints; ++j) {
-        const auto t = rough_quotient(scaled.gradient(g), scaled.distance(h + decay) + points[j]);
+        const auto t = rough_quotient(scaled.gradient(g), scaled.distance(h) + points[j]);
         out.add(j, t * t);
       }
     };
-    const auto lengths = block.reduce(
-        block.template map<Tally<A, kPoints>>(slice, visit, in(work.gradient), in(work.sample)));
+    Tally<A, kPoints> lengths;
+    if (work.active) lengths = block.reduce(model.template map<Tally<A, kPoints>>(block, visit));
     if (block.leads()) lengths.write(tally);
   }
 };
@@ -192,9 +121,10 @@ struct Narrow {
       if (block.leads()) c.pivot = first.at[0], c.stage = kDone;
       return;
     }
-    const auto lengths =
-        combine_tallies<Lengths, kPoints>(block, args.all_partials, args.all_tiles);
+    auto lengths = combine_tallies<Lengths, kPoints>(block, args.all_partials, args.all_tiles);
     if (!block.leads()) return;
+    // A sum that has overflowed still says that the root lies further on.
+    UNROLL for (int j = 0; j < kPoints; ++j) lengths.at[j] = smaller(lengths.at[j], 1e30);
     c.passes += 1;
     if (lengths.at[0] <= 1) {
       c.shift = c.points[0];

@@ -1,7 +1,7 @@
-// The trial step, its verdict, and keeping or undoing it.
+// The paper's trial step, its verdict, and keeping or undoing it.
 #pragma once
 
-#include "solve.h"
+#include "paper.h"
 
 namespace fused::adacubic {
 
@@ -41,25 +41,25 @@ struct Trial {
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Work<A> work(args, block.index);
     Model<A> model;
-    if (args.control->valid && args.active(work.tensor)) {
+    if (args.control->valid && work.active) {
       const Solution<A> solution(*args.control, work);
+      const Estimate<A> estimate(work);
       const A decay = work.decay;
-      const auto visit = [&](auto i, auto& out, auto g, auto& sample, auto& hessian, auto& x) {
-        const auto average = sample, start = x, h = average + decay, s = solution(i, g, h);
-        hessian = average;
-        sample = start;
+      const auto visit = [&](auto i, auto& out, auto gradient, auto old, auto drawn, auto& x,
+                             auto& average, auto& start) {
+        average = estimate(i, old, drawn);
+        start = x;
+        const auto g = gradient + decay * start, h = average + decay, s = solution(i, g, h);
         x = start + s;
         out.add(kLinear, g * s);
         out.add(kQuadratic, h * s * s);
         out.add(kLength, s * s);
         if (decay != 0) out.add(kDecay, decay * s * (start + s / 2));
       };
-      model = block.reduce(block.template map<Model<A>>(work.slice, visit, in(work.gradient),
-                                                        work.sample, Out<A>{work.hessian}, work.x));
-      if (block.leads()) {
-        args.moved[block.index] = 1;
-        if (work.slice.start == 0 && args.settings().probes > 0) args.estimates[work.tensor] += 1;
-      }
+      model = block.reduce(block.template map<Model<A>>(
+          work.slice, visit, work.gradient, estimate.before, estimate.sample, work.x,
+          Out<A>{work.in_flat(args.hessian)}, Out<A>{work.in_flat(args.scratch)}));
+      if (block.leads()) args.moved[block.index] = 1;
     }
     if (block.leads()) model.write(args.partials + block.index * kPoints);
   }
@@ -81,7 +81,7 @@ struct Verdict {
       return;
     }
     const double cube = model.at[kLength] * std::sqrt(model.at[kLength]);
-    const double slope = c.unit * c.radius;
+    const double slope = c.slope;
     const bool interior = c.least >= 0 && c.shift <= larger(c.base * slope, settings.tiny);
     c.nu = interior ? 0 : 2 * (c.shift / slope - c.base) / c.radius;
     const double size = std::fabs(c.loss), delta = (settings.noise + c.slack) * size;
@@ -90,6 +90,8 @@ struct Verdict {
     const double actual = delta + (c.loss - c.trial_loss - model.at[kDecay]);
     c.ratio = actual == 0 && predicted == 0 ? 1 : actual / predicted;
     c.accepted = is_finite(c.ratio) && c.ratio >= settings.eta1;
+    c.trials += 1;
+    c.acceptances += c.accepted;
 
     double xi = c.xi;
     if (c.accepted && c.ratio >= settings.eta2) xi = larger(settings.alpha1 * cube, xi);
@@ -110,28 +112,31 @@ struct Verdict {
   }
 };
 
-// Per tile: leaves the weights at x + lr * s if the step was accepted, and otherwise at x.
+// Per tile: puts back the starting weights after a rejection. The paper's trial is a whole step, so
+// there it also applies lr, and counts the sample. A second run does nothing.
 template <class A>
 struct Settle {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     if (!args.moved[block.index]) return;
     const Work<A> work(args, block.index);
-    const A lr = args.control->accepted ? args.group(work.tensor).lr : 0, decay = work.decay;
-    if (lr == 1) return;
-    if (lr == 0) {
+    const bool paper = !args.settings().relative;
+    const A* saved = work.in_flat(args.scratch);
+    const A kept = !args.control->accepted ? 0 : paper ? args.group(work.tensor).lr : 1;
+    if (kept == 0) {
       block.template map<NoTally>(
-          work.slice, [](auto, auto&, auto start, auto& x) { x = start; }, in(work.sample),
-          Out<A>{work.x});
-      return;
+          work.slice, [](auto, auto&, auto start, auto& x) { x = start; }, saved, Out<A>{work.x});
+    } else if (kept != 1) {
+      block.template map<NoTally>(
+          work.slice, [&](auto, auto&, auto start, auto& x) { x = start + kept * (x - start); },
+          saved, work.x);
     }
-    const Solution<A> solution(*args.control, work);
-    block.template map<NoTally>(
-        work.slice,
-        [&](auto i, auto&, auto g, auto h, auto start, auto& x) {
-          x = start + lr * solution(i, g, h + decay);
-        },
-        in(work.gradient), in(work.hessian), in(work.sample), Out<A>{work.x});
+    block.reduce(Tally<float, 1>());  // its barrier keeps every thread's read ahead of the write
+    if (!block.leads()) return;
+    args.moved[block.index] = 0;
+    if (paper && work.slice.start == 0 && args.settings().probes > 0) {
+      args.estimates[work.tensor] += 1;
+    }
   }
 };
 

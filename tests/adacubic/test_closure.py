@@ -63,6 +63,15 @@ def test_models_train_unchanged(fast, name, every):
     assert switches() == before
 
 
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("every", [None, 7])
+def test_models_train_in_relative_units(fast, name, every):
+    model, (x, y), before = MODELS[name]().to(fast.device), data(fast.device), switches()
+    optimizer = fast.relative(model.parameters(), hessian_every=every)
+    losses = [optimizer.step(lambda: F.cross_entropy(model(x), y)) for _ in range(80)]
+    assert min(losses[-5:]) < losses[0] / 2 and switches() == before
+
+
 def test_the_trial_differs_only_in_the_weights_and_leaves_no_trace(fast):
     def make():
         torch.manual_seed(1), random.seed(1), np.random.seed(1)

@@ -16,7 +16,8 @@ from tests.support.models import cnn, data
 
 @pytest.mark.filterwarnings("error:.*lr_scheduler")
 @pytest.mark.parametrize("as_tensor", [False, True])
-def test_replays_equal_eager_steps_and_follow_a_scheduler(fast, monkeypatch, as_tensor):
+@pytest.mark.parametrize("paper", [False, True])
+def test_replays_equal_eager_steps_and_follow_a_scheduler(fast, monkeypatch, as_tensor, paper):
     if fast.device == "cpu":
         monkeypatch.setattr(graphs, "recorder_for", lambda device: tape.Recorder())
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
@@ -26,7 +27,8 @@ def test_replays_equal_eager_steps_and_follow_a_scheduler(fast, monkeypatch, as_
         model, calls = cnn().to(fast.device), []
         lr = torch.tensor(1.0, device=fast.device) if as_tensor else 1.0
         groups = [{"params": model[:3].parameters()}, {"params": model[3:].parameters()}]
-        optimizer = fast.adacubic(groups, hessian_every=2, lr=lr)
+        make = fast.adacubic if paper else partial(fast.relative, trial_every=2)
+        optimizer = make(groups, hessian_every=2, lr=lr)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
         def function(x, y, model=model, calls=calls):
@@ -49,7 +51,7 @@ def test_replays_equal_eager_steps_and_follow_a_scheduler(fast, monkeypatch, as_
     torch.testing.assert_close(*runs, **({"rtol": 0, "atol": 0} if fast.device == "cpu" else {}))
     # Python ran to warm up and to capture, with and without a probe, in training and in eval, and
     # once for the odd batch. The other 16 steps were replays.
-    assert len(calls) == 2 * (2 * 2 * 2 + 1)
+    assert len(calls) == (2 * (2 * 2 * 2 + 1) if paper else (2 + 1) * 2 * 2 + 1)
 
 
 @pytest.mark.gpu

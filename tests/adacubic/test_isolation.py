@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -75,11 +76,20 @@ def test_an_idle_thread_does_not_stop_the_replay():
 
 
 @pytest.mark.parametrize("calls_backward", [False, True])
-def test_ctrl_c_at_any_line_leaves_a_whole_step_or_none(calls_backward):
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(AdaCubic.paper, xi0=1e-9, xi_max=1e-9),
+        partial(AdaCubic, trial_every=1),
+        partial(AdaCubic, trial_every=None),
+    ],
+    ids=["paper", "trial", "no trial"],
+)
+def test_ctrl_c_at_any_line_leaves_a_whole_step_or_none(calls_backward, make):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4), nn.Dropout(0.1))
     model.register_buffer("constant", constant := torch.ones(()))
-    (x, _), optimizer = regression("cpu"), AdaCubic(model.parameters(), xi0=1e-9, xi_max=1e-9)
+    (x, _), optimizer = regression("cpu"), make(model.parameters())
     params, before, handler = list(model.parameters()), switches(), signal.getsignal(signal.SIGINT)
 
     def closure():
@@ -95,7 +105,7 @@ def test_ctrl_c_at_any_line_leaves_a_whole_step_or_none(calls_backward):
                 return None
             lines += event == "line"
             if lines == fatal_line and event == "line":
-                raise KeyboardInterrupt  # which also ends the tracing
+                signal.raise_signal(signal.SIGINT)
             return trace
 
         earlier = sys.gettrace()
@@ -109,6 +119,7 @@ def test_ctrl_c_at_any_line_leaves_a_whole_step_or_none(calls_backward):
     step(0)
     for line in range(1, step(0), 3):
         weights, count = [p.clone() for p in params], optimizer._steps
+        averaged = optimizer._buckets[0].args.updates.clone()
         with contextlib.suppress(KeyboardInterrupt):
             step(line)
         assert switches() == before and signal.getsignal(signal.SIGINT) is handler, line
@@ -116,4 +127,4 @@ def test_ctrl_c_at_any_line_leaves_a_whole_step_or_none(calls_backward):
         assert all(p.grad is None for p in params), line
         assert optimizer._steps == optimizer._region.control.step, line
         if optimizer._steps == count:
-            assert_same(params, weights)
+            assert_same([params, optimizer._buckets[0].args.updates], [weights, averaged])

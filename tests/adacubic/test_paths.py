@@ -105,7 +105,7 @@ def test_compiled_blocks_inside_a_checkpoint(fast):
 def plain_step(habits, function, params):
     """The gradient of a step that has neither a probe nor a trial."""
     closure = Closure(habits, (), second_order=False, judged=False)
-    return closure.first(function, dict.fromkeys(params), lambda loss, derive: derive(params))[1]
+    return closure.first(function, dict.fromkeys(params), lambda _, derive, __: derive(params))[1]
 
 
 def test_a_step_with_neither_probe_nor_trial_is_not_watched_unless_it_calls_backward():

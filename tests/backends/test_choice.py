@@ -31,7 +31,7 @@ with warnings.catch_warnings(record=True) as caught:
         p.grad = torch.ones_like(p)
         optimizer = AdaCN([p], lr=0.25, backend=backend)
         optimizer.step()
-        AdaCubic([q], xi0=100.0, lr=0.5, backend=backend).step(lambda: q.square().sum())
+        AdaCubic.paper([q], xi0=100.0, lr=0.5, backend=backend).step(lambda: q.square().sum())
         print(optimizer.backend, round(p[0].item(), 5), round(q[0].item(), 5))
     if device == "cpu":  # what a GPU would get
         backends.LOADERS["triton"] = lambda _, load=backends.LOADERS["triton"]: load(p.device)

@@ -19,7 +19,8 @@ def test_launches_depend_on_neither_the_data_nor_the_number_of_tensors(fast, kin
     seen = []
     for count in (1, 300):
         params = fast.params([(3, 4)] * count)
-        optimizer = build(kind, fast, params)
+        alike = {"trial_every": 1, "hessian_every": 1} if kind == "adacubic-relative" else {}
+        optimizer = build(kind, fast, params, **alike)
         for scale in (1, 0, -1):
 
             def step(params=params, optimizer=optimizer, scale=scale):
@@ -32,4 +33,4 @@ def test_launches_depend_on_neither_the_data_nor_the_number_of_tensors(fast, kin
     assert kind != "row" or seen[0] == [
         [f"adacn_{p}" for p in ("prepare", "update", "reduce", "commit")]
     ]
-    assert kind == "adacubic" or len(seen[0]) == 1
+    assert "adacubic" in kind or len(seen[0]) == 1

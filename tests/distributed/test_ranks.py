@@ -13,6 +13,7 @@ RANKS = Path(__file__).parents[1] / "support" / "ranks.py"
 CASES = [
     "ddp_adacn",
     "ddp_adacubic",
+    "adacubic_averages_while_the_backward_pass_runs",
     "ddp_adacubic_with_norm_dropout_and_unused_parameters",
     "adacubic_finds_ddp_that_is_not_called_as_a_module",
     "adacubic_outside_ddp_uses_no_collectives",

@@ -44,6 +44,6 @@ def test_readme(index):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert len(blocks) == 2
     model, criterion = torch.nn.Linear(4, 1), torch.nn.MSELoss()
-    loader = [(x, x.sum(1, keepdim=True)) for x in torch.randn(100, 16, 4)]
+    loader = [(x, x.sum(1, keepdim=True)) for x in torch.randn(600, 16, 4)]
     exec(blocks[index], {"model": model, "criterion": criterion, "loader": loader})
     assert criterion(model(loader[0][0]), loader[0][1]) < 0.01

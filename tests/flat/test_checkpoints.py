@@ -34,13 +34,15 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
         ("global", torch.float64, {}),
         ("row", torch.bfloat16, {"state_dtype": torch.bfloat16}),
         ("adacubic", torch.float32, {"hessian_every": 2, "seed": 2**40 + 5}),
+        ("adacubic-relative", torch.float32, {"hessian_every": 2, "seed": 2**40 + 5}),
+        ("adacubic-relative", torch.float64, {"hessian_every": None}),
     ],
     ids=str,
 )
 def test_resuming_is_bit_for_bit(target, kind, dtype, options):
     optimizer = build(kind, target, target.params(SHAPES, dtype), weight_decay=0.1, **options)
     descend(optimizer, range(3))
-    fresh = resumed(optimizer, kind, target, **({} if kind == "adacubic" else options))
+    fresh = resumed(optimizer, kind, target, **({} if "adacubic" in kind else options))
     for each in (optimizer, fresh):
         descend(each, range(3, 6))
     assert_same(snapshot(fresh), snapshot(optimizer))
@@ -160,8 +162,10 @@ def test_format_version_1_loads_whole_and_carries_on(target, cls):
     optimizer = cls([{"params": params[:2]}, {"params": params[2:]}], backend=target.backend)
     optimizer.load_state_dict(fixture["optimizer"])
     loaded = through_a_file(optimizer.state_dict(), map_location="cpu")
-    assert_same(loaded["state"], fixture["optimizer"]["state"])
-    assert loaded["param_groups"] == fixture["optimizer"]["param_groups"]
+    for key, entry in fixture["optimizer"]["state"].items():
+        assert_same({name: loaded["state"][key][name] for name in entry}, entry)
+    for new, old in zip(loaded["param_groups"], fixture["optimizer"]["param_groups"], strict=True):
+        assert (new | {"format_version": 1}).items() >= old.items()
     for _ in range(2):
         closure = lambda: sum(p.float().cosh().sum() for p in params) * params[1].sum().cosh()  # noqa: E731
         if cls is AdaCN:
@@ -181,6 +185,8 @@ def test_format_version_1_loads_whole_and_carries_on(target, cls):
         ("adacubic", "hessian", math.inf),
         *(("adacubic", key, -1.0) for key in ("xi", "estimates", "seed")),
         ("adacubic", "xi", 0.0),
+        *(("adacubic-relative", key, 0.0) for key in ("trust", "scale")),
+        *(("adacubic-relative", key, -1.0) for key in ("exp_avg_sq", "harm", "usual_loss")),
         ("adacubic", "step", math.nan),
     ],
 )

@@ -41,7 +41,7 @@ def test_four_times_the_groups_take_four_times_the_work(make):
 
 def test_a_parameter_cannot_join_two_groups(either):
     first, second = CPU.params([(2,), (2,)])
-    optimizer = (AdaCubic if either == "adacubic" else AdaCN)([first])
+    optimizer = (AdaCubic if "adacubic" in either else AdaCN)([first])
     optimizer.add_param_group({"params": second})
     descend(optimizer, [0])
     before = snapshot(optimizer)

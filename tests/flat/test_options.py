@@ -28,7 +28,7 @@ from tests.support.helpers import (
         (AdaCN, "scope", "rows"),
         (AdaCN, "maximize", "no"),
         *(
-            (AdaCubic, name, bad)
+            (AdaCubic.paper, name, bad)
             for name in (
                 "eta1",
                 "eta2",
@@ -46,9 +46,16 @@ from tests.support.helpers import (
             )
             for bad in (-1.0, math.nan)
         ),
-        (AdaCubic, "eta1", 0.9),
-        (AdaCubic, "xi0", 1e4),
-        (AdaCubic, "hessian_every", 1.5),
+        (AdaCubic.paper, "eta1", 0.9),
+        (AdaCubic.paper, "xi0", 1e4),
+        (AdaCubic.paper, "hessian_every", 1.5),
+        *(
+            (AdaCubic, name, bad)
+            for name in ("lr", "weight_decay", "trial_every", "hessian_every", "hessian_beta")
+            for bad in (-1.0, math.nan)
+        ),
+        (AdaCubic, "trial_every", 0),
+        (AdaCubic, "eta1", 0.1),
     ],
 )
 def test_bad_values_are_refused_wherever_they_come_from(optimizer, name, value):
@@ -85,7 +92,14 @@ def test_bad_values_are_refused_wherever_they_come_from(optimizer, name, value):
         (lambda p: AdaCubic(p, gamma1=0.9), "always rejected"),
         (lambda p: AdaCubic(p, grad_tol=1e-4), "last_step"),
         (lambda p: AdaCubic(p, solver="exact"), "one solver"),
-        (lambda p: AdaCubic([{"params": p[0]}, {"params": p[1], "eta1": 0.1}]), "whole"),
+        (lambda p: AdaCubic.paper([{"params": p[0]}, {"params": p[1], "eta1": 0.1}]), "whole"),
+        (lambda p: AdaCubic([{"params": p[0]}, {"params": p[1], "trial_every": 2}]), "whole"),
+        (lambda p: AdaCubic(p, 1e-3), r"AdaCubic\.paper"),
+        (lambda p: AdaCubic(p, xi0=1.0), r"'xi0'.*AdaCubic\.paper"),
+        (lambda p: AdaCubic([{"params": p, "hutchinson_iters": 2}]), r"AdaCubic\.paper"),
+        (lambda p: AdaCubic([{"params": p, "units": "absolute"}]), r"AdaCubic\.paper"),
+        (lambda p: AdaCubic.paper(p, trial_every=2), "trial_every"),
+        (lambda p: AdaCubic.paper([{"params": p, "trial_every": 2}]), "trial_every"),
         (lambda p: AdaCubic([p[0].detach().bfloat16().requires_grad_()]), "autocast"),
     ],
 )

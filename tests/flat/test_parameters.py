@@ -18,6 +18,8 @@ from tests.support.helpers import (
 
 def test_ten_thousand_tensors(fast, either):
     many, (one,) = fast.params([(3,)] * 10_000, torch.float64), fast.params([(1,)], torch.float64)
+    for p in many:
+        p.data += p.sign()  # so that relative units give each tensor the same, greatest scale
     one.data = torch.stack(many).detach()
     for params in (many, [one]):
         optimizer = build(either, fast, params, **({"rho": 0.0} if either == "row" else {}))
@@ -110,7 +112,7 @@ def test_a_sparse_gradient_is_refused_before_anything_changes(target, either):
 
     def closure():
         loss = (embedding(torch.tensor([1], device=target.device)) * dense).sum()
-        return loss if either == "adacubic" else loss.backward()
+        return loss if "adacubic" in either else loss.backward()
 
     with pytest.raises(TypeError, match="sparse=False"):
         optimizer.step(closure)

@@ -60,7 +60,7 @@ def test_nothing_goes_stale(fast, either, disturb):
 def test_a_model_converted_or_materialized_after_construction(fast, either):
     with torch.device("meta"):
         model = nn.Linear(3, 4)
-    optimizer = (AdaCubic if either == "adacubic" else AdaCN)(model.parameters())
+    optimizer = (AdaCubic if "adacubic" in either else AdaCN)(model.parameters())
     values = fast.params([(4, 3), (4,)])
     for p, value in zip(model.parameters(), values, strict=True):
         torch.utils.swap_tensors(p, nn.Parameter(value.detach().clone()))

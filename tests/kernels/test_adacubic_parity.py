@@ -7,17 +7,11 @@ import torch
 
 from tests.support.adacubic_oracle import AdaCubicOracle
 from tests.support.helpers import CPU, noise, relative_error
+from tests.support.losses import flat, network, observed
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4}
 SHAPES = [(4, 3, 2), (6,)]  # each in a group of its own
 SIZES = torch.tensor([24, 6])
-
-
-def network(x, k):
-    """A tanh network on batch k, whose Hessian is dense and indefinite."""
-    inputs = noise(x.new_empty(16, 4), k)
-    outputs = (inputs @ x[:24].view(4, 6)).tanh() @ x[24:]
-    return (outputs - inputs.prod(1).tanh()).square().mean()
 
 
 def convex(x, k):
@@ -35,28 +29,6 @@ def start(target, dtype, loss):
     if loss is saddle:
         params[1].data.zero_()
     return params
-
-
-def flat(tensors):
-    return torch.cat([t.detach().cpu().double().flatten() for t in tensors])
-
-
-def observed(loss, params, probes):
-    """The loss, which adds to `probes` each vector that its Hessian is multiplied by."""
-
-    class Spy(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            gradient = gradient.clone()
-            if gradient.requires_grad:
-                gradient.register_hook(lambda z: probes.append(flat([z])))
-            return gradient
-
-    return loss(Spy.apply(torch.cat([p.flatten() for p in params]).double()))
 
 
 def check(target, dtype, loss, steps, options, misread=None):

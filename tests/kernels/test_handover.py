@@ -21,4 +21,4 @@ def test_a_run_moves_between_backends(kernels, kind):
         moving = resumed(moving, kind, target)
         for each in (straight, moving):
             descend(each, [k])
-    assert_near(snapshot(moving), snapshot(straight), 1e-5 if kind == "adacubic" else 1e-10)
+    assert_near(snapshot(moving), snapshot(straight), 1e-5 if "adacubic" in kind else 1e-10)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from adacn_cuda.flat.schema import Per
 from tests.support.helpers import (
     CPU,
     REFERENCE,
@@ -93,7 +94,7 @@ def test_any_shape(kernels, kind):
         optimizer = build(kind, target, [{"params": []}, {"params": params}, {"params": []}])
         descend(optimizer, range(3))
         results.append(snapshot(optimizer))
-    assert_near(*results, 1e-5 if kind == "adacubic" else 1e-10)
+    assert_near(*results, 1e-5 if "adacubic" in kind else 1e-10)
 
 
 def test_only_empty_tensors(target, kind):
@@ -123,16 +124,18 @@ def test_a_parameter_without_a_gradient_keeps_everything(target, kind):
     before = snapshot(optimizer)
     params[2].requires_grad_(False)
     descend(optimizer, [1], params[:1])
-    shared = ("xi", "step") if kind == "adacubic" else ()
+    shared = [b.name for b in optimizer._schema().buffers if b.per is Per.OPTIMIZER]
     for old, new in zip(before[1:], snapshot(optimizer)[1:], strict=True):
         assert_same(new, old | {key: new[key] for key in shared})
     assert not torch.equal(before[0]["x"], params[0].cpu())
 
 
 def mixed(kind, targets, backend):
-    dtypes = [torch.float64, torch.float32] + [torch.bfloat16, torch.float16] * (kind != "adacubic")
+    dtypes = [torch.float64, torch.float32] + [torch.bfloat16, torch.float16] * (
+        "adacubic" not in kind
+    )
     params = [t.params([(6, 5)], dtype, i)[0] for t in targets for i, dtype in enumerate(dtypes)]
-    options = {} if kind == "adacubic" else {"max_grad_norm": 5.0}
+    options = {} if "adacubic" in kind else {"max_grad_norm": 5.0}
     optimizer = build(kind, Target(backend, None), params, **options)
     descend(optimizer, range(3))
     return optimizer
@@ -154,7 +157,7 @@ def test_devices_mix(kind):
 
 def test_gradients_are_left_alone(target, kind):
     params = target.params([(4, 3)])
-    options = {} if kind == "adacubic" else {"maximize": True, "max_grad_norm": 0.1}
+    options = {} if "adacubic" in kind else {"maximize": True, "max_grad_norm": 0.1}
     optimizer = build(kind, target, params, weight_decay=0.1, **options)
     params[0].grad = grad = torch.ones_like(params[0])
     optimizer.step(lambda: bowl(params, 0))

@@ -106,7 +106,7 @@ def test_the_same_inputs_give_the_same_bits(kernels, kind):
         for count in (1, 2, 5):
             params = kernels.params(shapes)
             optimizer = build(
-                kind, kernels, params, **({} if kind == "adacubic" else {"max_grad_norm": 9.0})
+                kind, kernels, params, **({} if "adacubic" in kind else {"max_grad_norm": 9.0})
             )
             torch.set_num_threads(count)
             for k in range(2):

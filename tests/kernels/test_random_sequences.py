@@ -24,7 +24,9 @@ INDEX = st.integers(0, 20)
 
 def test_random_sequences(kernels, kind):
     targets = (kernels, REFERENCE)
-    options = {"kappa_easy": 1e-12} if kind == "adacubic" else {"eps": 1e-3}
+    options = {"adacubic": {"kappa_easy": 1e-12}, "adacubic-relative": {"hessian_every": None}}.get(
+        kind, {"eps": 1e-3}
+    )
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
@@ -50,7 +52,7 @@ def test_random_sequences(kernels, kind):
                 def closure(used=used, first=first):
                     return bowl(used, self.steps) + (first[1, 1].cpu() * bad if bad else 0)
 
-                if kind != "adacubic":
+                if "adacubic" not in kind:
                     optimizer.zero_grad()
                     closure().backward()
                 with warnings.catch_warnings():

@@ -34,12 +34,12 @@ def no_waits():
 @pytest.mark.gpu
 def test_a_step_never_waits(gpu, kind):
     model, (x, y) = cnn().cuda(), data("cuda")
-    options = {"hessian_every": 2} if kind == "adacubic" else {"max_grad_norm": 1.0}
+    options = {"hessian_every": 2} if "adacubic" in kind else {"max_grad_norm": 1.0}
     optimizer = build(kind, gpu, model.parameters(), lr=torch.tensor(0.1).cuda(), **options)
     closure = lambda: F.cross_entropy(model(x), y)  # noqa: E731
     with no_waits():
         for _ in range(20):
-            if kind != "adacubic":
+            if "adacubic" not in kind:
                 optimizer.zero_grad()
                 closure().backward()
             optimizer.step(closure)

@@ -32,7 +32,7 @@ def sources(dtype, state_dtype, shapes):
     scope = "global" if dtype == torch.float64 else "row"
     optimizers = [AdaCN(params, scope=scope, state_dtype=state_dtype, backend="reference")]
     if dtype.itemsize > 2 and not state_dtype:
-        optimizers.append(AdaCubic(params, backend="reference"))
+        optimizers.append(AdaCubic.paper(params, backend="reference"))
     for (bucket,) in (optimizer._buckets for optimizer in optimizers):
         known = arguments(bucket.job) | {"table": bucket.table.sent}
         for name in bucket.blocks:
@@ -84,13 +84,15 @@ def test_sm_90_with_16_byte_accesses(dtypes):
     if dtypes == "float32":
         assert report["adacn_update"] == [4 + 5, 4]  # x, g, m, V; all five; all but g
         assert report["adacn_norm"][0]
-        for name in ("accumulate", "gather", "survey", "trial", "settle"):
+        for name in ("accumulate", "trial", "settle", "absorb", "move"):
             assert all(report[f"adacubic_{name}"]), name
-        assert report["adacubic_probe"][1] and report["adacubic_measure"][0]
+        assert report["adacubic_probe"][1]
+        for name in ("survey", "measure", "screen", "gauge"):
+            assert report[f"adacubic_{name}"][0], name
 
 
 def test_an_amd_target():
-    assert len(in_a_process_without_the_interpreter("hip", "float32")) == 18
+    assert len(in_a_process_without_the_interpreter("hip", "float32")) == 24
 
 
 if __name__ == "__main__":

@@ -31,6 +31,10 @@ class Target(NamedTuple):
         return AdaCN(params, backend=self.backend, **options)
 
     def adacubic(self, params, **options):
+        return AdaCubic.paper(params, backend=self.backend, **{"seed": 0} | options)
+
+    def relative(self, params, **options):
+        """AdaCubic's default."""
         return AdaCubic(params, backend=self.backend, **{"seed": 0} | options)
 
 
@@ -122,6 +126,8 @@ def build(kind, target, params, **options):
     """Either optimizer, with options under which all of its state matters."""
     if kind == "adacubic":
         return target.adacubic(params, **{"hessian_beta": 0.5, "kappa_easy": 1e-6} | options)
+    if kind == "adacubic-relative":
+        return target.relative(params, **{"trial_every": 2, "hessian_every": 3} | options)
     return target.adacn(params, **{"scope": kind, "lr": 0.1} | options)
 
 

@@ -27,6 +27,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from adacn_cuda import AdaCN, AdaCubic
+from adacn_cuda.adacubic import averaging
 from adacn_cuda.flat import ranks
 from adacn_cuda.flat.table import Table
 from tests.support.helpers import GPU, SCOPES, assert_same, relative_error
@@ -108,15 +109,33 @@ def ddp_adacn():
 
 
 def ddp_adacubic():
-    options = {"hessian_every": 2, "hessian_beta": 0.5, "hutchinson_iters": 2, "weight_decay": 0.1}
-    for backend, extra in [(DEVICE, {}), (DEVICE, {"static_graph": True}), ("reference", {})]:
-        model = DDP(network(), **extra)
-        optimizer = AdaCubic(model.parameters(), seed=RANK, backend=backend, **options)
-        with all_reduces() as calls:
-            weights = train(model, optimizer)
-        assert len(calls) == 3 * 5
-        assert_ranks_agree([weights, optimizer.last_step])
-        assert relative_error(weights, alone(AdaCubic, seed=0, backend=backend, **options)) < 1e-10
+    shared = {"hessian_every": 2, "hessian_beta": 0.5, "weight_decay": 0.1}
+    for cls, options, collectives in [  # gradients and loss; products; trials
+        (AdaCubic.paper, shared | {"hutchinson_iters": 2}, 10 + 3 + 5),
+        (AdaCubic.paper, shared, 10 + 3 + 5),
+        (AdaCubic, shared | {"trial_every": 3}, 10 + 3 + 2),
+        (AdaCubic, {}, 10 + 1),
+    ]:
+        for backend, static in [(DEVICE, False), (DEVICE, True), ("reference", False)]:
+            model = DDP(network(), static_graph=static)
+            optimizer = cls(model.parameters(), seed=RANK, backend=backend, **options)
+            with all_reduces() as calls:
+                weights = train(model, optimizer)
+            assert len(calls) == collectives
+            assert_ranks_agree([weights, optimizer.last_step._replace(ratio=0)])
+            assert relative_error(weights, alone(cls, seed=0, backend=backend, **options)) < 1e-10
+
+
+def adacubic_averages_while_the_backward_pass_runs():
+    model, sent_before_the_first_layer = DDP(network()), []
+    optimizer = AdaCubic(model.parameters())
+    model.module[0].weight.register_hook(lambda _: sent_before_the_first_layer.append(len(calls)))
+    with mock.patch.object(averaging, "CHUNK_BYTES", 1), all_reduces() as calls:
+        for step in range(5):
+            calls.clear()
+            optimizer.step([lambda step=step: loss(model, step) / 2] * 2)
+    assert sent_before_the_first_layer[-2] == 0 and sent_before_the_first_layer[-1] >= 2
+    assert relative_error(whole(model.parameters()), alone(AdaCubic)) < 1e-10
 
 
 def adacubic_finds_ddp_that_is_not_called_as_a_module():
@@ -139,12 +158,13 @@ def ddp_adacubic_with_norm_dropout_and_unused_parameters():
         def forward(self, x):
             return self.body(x) * (1 if RANK else self.first_rank.mean())
 
-    model = DDP(Branches(), find_unused_parameters=True)
-    torch.manual_seed(RANK)
-    with tables_sent_as_to_a_gpu():
-        assert_ranks_agree(train(model, AdaCubic(model.parameters(), weight_decay=0.1)))
-    assert model.module.nobody == 1 and (model.module.first_rank != 1).all()
-    assert model.module.body[0].num_batches_tracked == 5
+    for cls in (AdaCubic, AdaCubic.paper):
+        model = DDP(Branches(), find_unused_parameters=True)
+        torch.manual_seed(RANK)
+        with tables_sent_as_to_a_gpu(), mock.patch.object(averaging, "CHUNK_BYTES", 1):
+            assert_ranks_agree(train(model, cls(model.parameters(), weight_decay=0.1)))
+        assert model.module.nobody == 1 and (model.module.first_rank != 1).all()
+        assert model.module.body[0].num_batches_tracked == 5
 
 
 def adacubic_outside_ddp_uses_no_collectives():
@@ -198,7 +218,7 @@ def one_rank_has_nan():
     poison = math.nan if RANK == WORLD - 1 else 1
     for cls, wrap in [(AdaCubic, DDP), (AdaCN, DDP), (AdaCN, None)]:
         model = wrap(network()) if wrap else sharded()
-        optimizer = cls(model.parameters())
+        optimizer = cls(model.parameters(), **{"trial_every": 1} if cls is AdaCubic else {})
         before = copy.deepcopy(train(model, optimizer, [0]))
         if cls is AdaCubic:
             trial = iter([1, poison])
@@ -352,6 +372,7 @@ def jobs():
     for name, model, cls, options in [
         *((scope, sharded(), AdaCN, {"scope": scope}) for scope in SCOPES),
         ("adacubic", DDP(network()), AdaCubic, {"seed": 3, "hessian_every": 2}),
+        ("paper", DDP(network()), AdaCubic.paper, {"seed": 3, "hessian_every": 2}),
     ]:
         yield FOLDER / name, model, cls(model.parameters(), **options), options
 

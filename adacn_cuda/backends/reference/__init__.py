@@ -7,7 +7,7 @@ import torch
 
 from ...records import AdaCNArgs
 from ..interface import Backend, Job, Launch, Unavailable
-from . import adacn, adacubic
+from . import adacn, adacubic, adacubic_relative
 
 
 def _launch(methods: object) -> Launch:
@@ -23,7 +23,7 @@ def _bind(jobs: Sequence[Job[Any]]) -> list[Launch]:
     if isinstance(jobs[0].args, AdaCNArgs):
         return [_launch(adacn.Passes(job)) for job in jobs]
     solution = adacubic.Solution(jobs)
-    return [_launch(adacubic.Passes(job, solution)) for job in jobs]
+    return [_launch(adacubic_relative.Passes(job, solution)) for job in jobs]
 
 
 def load(device: torch.device) -> Backend:

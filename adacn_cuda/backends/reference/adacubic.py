@@ -1,7 +1,8 @@
-"""AdaCubic. The dual solve is a plain float64 bisection on the host, run to full precision."""
+"""The paper's AdaCubic. The dual solve is a float64 bisection on the host, to full precision."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +26,17 @@ from ..interface import Job
 from .streams import bits_like, random_bits
 
 
-def _settings(job: Job[AdaCubicArgs]) -> AdaCubicSettings:
+def settings_of(job: Job[AdaCubicArgs]) -> AdaCubicSettings:
     return AdaCubicSettings(*job.table.values()[: len(AdaCubicSettings._fields)].tolist())
+
+
+def averaged(before: Any, count: float, new: Any, beta: float) -> Any:
+    """Adds a value to the bias-corrected average of `count` others."""
+    return (beta * (1 - beta**count) * before + (1 - beta) * new) / (1 - beta ** (count + 1))
+
+
+def joined(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([t.flatten().cpu().double() for t in tensors])
 
 
 class Parameter:
@@ -34,16 +44,31 @@ class Parameter:
         self.job, self.i, self.entry = job, i, job.entries[i]
         start = len(AdaCubicSettings._fields) + self.entry.group * len(AdaCubicGroup._fields)
         self.lr, self.decay = job.table.values()[start : start + 2].tolist()
-        args = job.args
         self.x = job.table.operands[WEIGHTS][i]
-        self.hessian, self.gradient, self.sample = (
-            job.view(flat, i) for flat in (args.hessian, args.gradient, args.sample)
-        )
+
+    def part(self, name: str) -> Tensor:
+        return self.job.view(getattr(self.job.args, name), self.i)
+
+    def gradient(self) -> Tensor:
+        return self.job.table.operands[GRADIENTS][self.i]
+
+    def estimate(self) -> Tensor:
+        """The bias-corrected average of the Hessian samples, with this step's."""
+        settings, before = settings_of(self.job), self.part("hessian")
+        if not settings.probes:
+            return before.clone()
+        if settings.summed:
+            sample = self.part("sample")
+        else:
+            product = self.job.table.operands[PRODUCTS][self.i]
+            sample = torch.zeros_like(self.x) if product is None else self.probe() * product
+        count = self.job.args.estimates[self.i].item()
+        return averaged(before, count, sample.nan_to_num(0, 0, 0), settings.hessian_beta)
 
     def probe(self) -> Tensor:
         control = Control.of(self.job.args.control)
         key = random_bits(int(control.seed), int(control.step))
-        key = random_bits(key, int(_settings(self.job).probe))
+        key = random_bits(key, int(settings_of(self.job).probe))
         return (bits_like(self.x, random_bits(key, self.entry.ordinal)) >> 31) * 2 - 1
 
 
@@ -51,7 +76,7 @@ def _all(job: Job[AdaCubicArgs]) -> Iterator[Parameter]:
     return (Parameter(job, i) for i in range(len(job.entries)))
 
 
-def _active(job: Job[AdaCubicArgs]) -> Iterator[Parameter]:
+def active(job: Job[AdaCubicArgs]) -> Iterator[Parameter]:
     addresses = job.table.addresses(GRADIENTS).tolist()
     return (p for p in _all(job) if addresses[p.i])
 
@@ -84,6 +109,11 @@ class Solution:
         self.steps: dict[Job[AdaCubicArgs], list[tuple[int, Tensor]]] = {}  # not yet taken
         # The predicted decrease, the change in decay, |s|^3, and the size of the curvature.
         self.model = 0.0, 0.0, 0.0, 0.0
+        self.forecast = torch.empty(0)  # in relative units: g·s, m·s and s·(H s)
+
+    def parameters(self) -> list[Parameter]:
+        """Those that take part, in the optimizer's order."""
+        return sorted((p for job in self.jobs for p in active(job)), key=lambda p: p.entry.ordinal)
 
 
 class Passes:
@@ -93,49 +123,28 @@ class Passes:
 
     def probe(self) -> None:
         for p in _all(self.job):
-            p.gradient.copy_(p.probe())
+            p.part("scratch").copy_(p.probe())
 
     def accumulate(self) -> None:
-        settings = _settings(self.job)
+        settings = settings_of(self.job)
         for p, product in zip(_all(self.job), self.job.table.operands[PRODUCTS], strict=True):
             if not settings.adds:
-                p.sample.zero_()
+                p.part("sample").zero_()
             if product is not None:
-                p.sample += p.probe() * product * settings.share / settings.probes
-
-    def gather(self) -> None:
-        for p, g in zip(_all(self.job), self.job.table.operands[GRADIENTS], strict=True):
-            decay = p.decay * p.x if p.decay else torch.zeros_like(p.x)
-            p.gradient.copy_((decay if g is None else g + decay) * _settings(self.job).share)
+                p.part("sample").add_(p.probe() * product / settings.probes)
 
     def average(self) -> None:
         for p in _all(self.job):
             if p.x.ndim > 2:
-                p.sample.copy_(p.sample.mean(tuple(range(2, p.x.ndim)), keepdim=True))
-
-    def survey(self) -> None:
-        settings = _settings(self.job)
-        beta = settings.hessian_beta
-        for p in _active(self.job):
-            if settings.probes:
-                k = self.job.args.estimates[p.i].item()
-                sample = p.sample.nan_to_num(0, 0, 0)
-                biased = beta * (1 - beta**k) * p.hessian + (1 - beta) * sample
-                p.sample.copy_(biased / (1 - beta ** (k + 1)))
-            else:
-                p.sample.copy_(p.hessian)
-        self.moved = []
+                sample = p.part("sample")
+                sample.copy_(sample.mean(tuple(range(2, p.x.ndim)), keepdim=True))
 
     def bracket(self) -> None:
         """Solves for all jobs at once."""
         control = Control.of(self.job.args.control)
-        params = [p for job in self.solution.jobs for p in _active(job)]
-        params.sort(key=lambda p: p.entry.ordinal)
-
-        def joined(tensors: Iterator[Tensor]) -> Tensor:
-            return torch.cat([t.flatten().cpu().double() for t in tensors])
-
-        g, h = joined(p.gradient for p in params), joined(p.sample + p.decay for p in params)
+        params = self.solution.parameters()
+        g = joined(p.gradient() + p.decay * p.x if p.decay else p.gradient() for p in params)
+        h = joined(p.estimate() + p.decay for p in params)
         radius = control.xi.item() ** (1 / 3)
         usable = all(0 <= value <= 1e18 for p in params for value in (p.lr, p.decay))
         control.radius.fill_(radius)
@@ -163,23 +172,21 @@ class Passes:
         self.solution.model = predicted, decay, cube, curvature
 
     def measure(self) -> None:
-        """`bracket` has solved it."""
+        """`bracket` does it all."""
 
-    narrow = measure
+    survey = narrow = measure
 
     def trial(self) -> None:
         while self.solution.steps[self.job]:
             i, s = self.solution.steps[self.job].pop()
             p = Parameter(self.job, i)
-            p.hessian.copy_(p.sample)
-            self.job.args.estimates[i] += _settings(self.job).probes > 0 and p.entry.width > 0
-            p.sample.copy_(p.x)
-            p.gradient.copy_(s)
+            p.part("hessian").copy_(p.estimate())
+            p.part("scratch").copy_(p.x)
             self.moved.append(i)
             p.x += s
 
     def verdict(self) -> None:
-        control, settings = Control.of(self.job.args.control), _settings(self.job)
+        control, settings = Control.of(self.job.args.control), settings_of(self.job)
         control.step.add_(1)
         if not control.valid:
             control.skipped.add_(1)
@@ -213,10 +220,17 @@ class Passes:
             xi = settings.xi0
         control.ratio.fill_(ratio)
         control.accepted.fill_(accepted)
+        control.trials.add_(1)
+        control.acceptances.add_(accepted)
         control.xi.fill_(min(xi, settings.xi_max))
 
     def settle(self) -> None:
         accepted = bool(Control.of(self.job.args.control).accepted)
-        for i in self.moved:
-            p = Parameter(self.job, i)
-            p.x.copy_(p.sample + p.lr * p.gradient if accepted and p.lr else p.sample)
+        settings = settings_of(self.job)
+        while self.moved:
+            p = Parameter(self.job, self.moved.pop())
+            kept, start = 0 if not accepted else 1 if settings.relative else p.lr, p.part("scratch")
+            if kept != 1:
+                p.x.copy_(start + kept * (p.x - start) if kept else start)
+            if settings.probes and p.entry.width and not settings.relative:
+                self.job.args.estimates[p.i] += 1

@@ -1,0 +1,175 @@
+"""What the default does over a whole run, and how it lives beside the paper's algorithm."""
+
+import copy
+import math
+import warnings
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from adacn_cuda import AdaCubic
+from tests.support.helpers import CPU, assert_same, bowl, descend, noise, params_of, snapshot
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+SHAPES = [(6, 5), (7,)]
+
+
+def regress(steps, distort=lambda loss, k: loss, size=1.0, **options):
+    """The error left in a noiseless linear regression whose weights are about `size`, from 0."""
+    x = torch.zeros(8, requires_grad=True)
+    optimizer, goal = AdaCubic([x], **options), size * noise(x, 0).float()
+    for k, inputs in enumerate(torch.randn(steps, 64, 8)):
+        optimizer.step(lambda k=k, a=inputs: distort(F.mse_loss(a @ x, a @ goal), k))
+    return ((x - goal).norm() / goal.norm()).item()
+
+
+@pytest.mark.parametrize("size", [1e-3, 1, 1e3])
+def test_weights_of_any_size_are_found(size):
+    assert regress(1500, size=size) < 0.02
+
+
+@pytest.mark.parametrize(
+    "distort",
+    [
+        lambda loss, k: loss * (1e6 if k == 50 else 1),
+        lambda loss, k: loss - 5,
+        lambda loss, k: loss - loss.detach(),
+        lambda loss, k: loss * (k > 200),
+    ],
+    ids=["spike", "negative", "always 0", "late start"],
+)
+def test_no_course_of_the_loss_cripples_the_run(distort):
+    assert regress(1500, distort) < 0.05
+
+
+def test_a_model_with_large_gradients_gets_a_short_radius():
+    radii = []
+    for width in (100, 1_000_000):
+        x = torch.zeros(width, requires_grad=True)
+        optimizer = AdaCubic([x], lr=0.0)
+        for _ in range(16):
+            optimizer.step(lambda x=x: 1 + x.sum() / 100)
+        radii.append(optimizer.last_step.radius.item())
+    assert radii == pytest.approx([0.15, 9 / (0.05 * 1_000_000 / 100)])
+
+
+def test_weights_are_measured_at_the_first_step_and_then_never():
+    (x,) = CPU.params([(4,)])
+    optimizer = AdaCubic([x])
+    x.data.fill_(0.0625)
+    descend(optimizer, [0])
+    x.data = torch.ones(4)
+    descend(optimizer, [1])
+    assert optimizer.state[x]["scale"] == 0.0625
+
+
+def test_only_every_fifth_step_runs_the_closure_twice():
+    (x,), calls = CPU.params([(4,)]), []
+    optimizer = AdaCubic([x])
+    for k in range(7):
+        optimizer.step(lambda k=k: calls.append(k) or x.square().sum())
+        assert optimizer.last_step.ratio.isnan() == (k % 5 != 0)
+    assert calls == [0, 0, 1, 2, 3, 4, 5, 5, 6]
+    assert optimizer.state[x]["trials"] == optimizer.state[x]["acceptances"] == 2
+
+
+def test_an_error_in_the_trial_makes_a_rejected_step(target):
+    def fail():
+        raise KeyboardInterrupt
+
+    runs = []
+    for second in (fail, lambda: torch.tensor(math.nan)):
+        params = target.params(SHAPES)
+        optimizer, calls = target.relative(params), iter([partial(bowl, params, 0), second])
+        try:
+            optimizer.step(lambda calls=calls: next(calls)())
+        except KeyboardInterrupt:
+            assert_same(params, target.params(SHAPES))
+        descend(optimizer, range(6))
+        runs.append(snapshot(optimizer))
+    assert_same(*runs)
+
+
+def test_accumulation_equals_the_joined_loss(target):
+    runs = []
+    for split in (False, True):
+        params = target.params(SHAPES, torch.float64)
+        optimizer = target.relative(params, hessian_every=2, trial_every=3)
+        for k in range(4):
+            first, second = (partial(bowl, params, 2 * k + i) for i in range(2))
+            if split:
+                optimizer.accumulate(first)
+            optimizer.step(second if split else lambda a=first, b=second: a() + b())
+        runs.append(snapshot(optimizer))
+    torch.testing.assert_close(*runs)
+
+
+def test_a_closure_whose_second_run_is_always_worse_is_named():
+    (x,), runs = CPU.params([(4,)]), iter(range(1000))
+    optimizer = AdaCubic([x], trial_every=1)
+    with pytest.warns(RuntimeWarning, match="stalled"):
+        for _ in range(100):
+            optimizer.step(lambda: x.square().sum() + next(runs) % 2 * 1e3)
+
+
+def test_convergence_is_no_stall():
+    with warnings.catch_warnings(action="error"):
+        assert regress(3000, lambda loss, k: loss + 1, trial_every=1) < 1e-2
+
+
+@pytest.mark.parametrize("make", [AdaCubic, AdaCubic.paper])
+def test_a_model_with_no_second_derivative_is_told_the_option_that_trains_it(make):
+    model, indices = nn.EmbeddingBag(5, 3), torch.tensor([[0, 1], [2, 3]])
+
+    def closure():
+        return model(indices).square().sum()
+
+    start = closure().item()
+    with pytest.raises(RuntimeError, match="hessian_every=None"):
+        make(model.parameters(), hessian_every=1).step(closure)
+    make(model.parameters(), hessian_every=None).step(closure)
+    assert closure() < start
+
+
+def test_the_hessian_can_be_switched_on_and_off():
+    optimizer = AdaCubic(params := CPU.params(SHAPES))
+    for every in (None, 1, None):
+        optimizer.param_groups[0]["hessian_every"] = every
+        descend(optimizer, range(2))
+    state = optimizer.state[params[0]]
+    assert (state["updates"], state["estimates"], state["step"]) == (6, 2, 6)
+
+
+@pytest.mark.parametrize(("hessian_every", "size"), [(None, 12), (10, 16)])
+def test_bytes_a_parameter(hessian_every, size):
+    optimizer = AdaCubic(CPU.params([(100_000,)]), hessian_every=hessian_every)
+    descend(optimizer, [0])
+    held = sum(arg.nbytes for arg in optimizer._buckets[0].args if isinstance(arg, torch.Tensor))
+    assert held / 100_000 == pytest.approx(size, abs=0.1)
+
+
+@pytest.mark.parametrize("saved_by", [AdaCubic, AdaCubic.paper])
+def test_a_checkpoint_brings_its_algorithm(saved_by):
+    source = saved_by(CPU.params(SHAPES))
+    descend(source, range(2))
+    other = (AdaCubic.paper if saved_by is AdaCubic else AdaCubic)(copy.deepcopy(params_of(source)))
+    other.load_state_dict(source.state_dict())
+    for each in (source, other):
+        each.add_param_group({"params": CPU.params([(3,)])})
+        descend(each, range(2, 8))
+    assert_same(snapshot(other), snapshot(source))
+    assert other.param_groups[1].keys() - {"differentiable"} == source.param_groups[1].keys()
+
+
+def test_format_version_2_loads_and_carries_on(target):
+    """The fixture has the weights and state after 3 steps, and the weights after 3 more."""
+    fixture = torch.load(FIXTURES / "adacubic-v2.pt", weights_only=True)
+    params = [p.to(target.device).requires_grad_() for p in fixture["weights"]]
+    optimizer = target.relative(params)
+    optimizer.load_state_dict(fixture["optimizer"])
+    descend(optimizer, range(3, 6))
+    torch.testing.assert_close([p.detach().cpu() for p in params], fixture["later"])
