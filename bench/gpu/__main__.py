@@ -31,6 +31,7 @@ def parser() -> argparse.ArgumentParser:
     add("--minutes", type=float, default=math.inf, help="a limit on the whole command")
     add("--backends", nargs="+", choices=both, default=both, help="to leave out a broken one")
     add("--authors", type=Path, help="AdaCubic.py from github.com/iTsingalis/AdaCubic")
+    add("--data", type=Path, help="a folder with MNIST, CIFAR-10 and Penn Treebank, for train")
     add("--out", type=Path, help="default: build/gpu. $OUT, if set, gets a copy of each file")
     add("--cores", type=int, default=len(os.sched_getaffinity(0)), help="default: all")
     add("--rehearse", action="store_true", help="on the CPU, with small sizes")
@@ -63,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser().error(f"there is no stage {min(unknown)!r}; choose from {', '.join(STAGES)}")
     if args.authors and not args.authors.is_file():
         parser().error(f"{args.authors} is not a file")
+    if args.data and not args.data.is_dir():
+        parser().error(f"{args.data} is not a folder")
     if not (args.minutes > 0 and args.cores > 0):
         parser().error("--minutes and --cores must be positive")
     if not (gpus := [["rehearsal", "9.0"]] if args.rehearse else find_gpus()):
@@ -72,7 +75,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
     folder = args.out or Path("build", "rehearsal" if args.rehearse else "gpu")
     architectures = " ".join({capability.replace(".", "") for _, capability in gpus})
-    machine = Machine(folder, args.cores, architectures, args.backends, args.rehearse, args.authors)
+    machine = Machine(
+        folder, args.cores, architectures, args.backends, args.rehearse, args.authors, args.data
+    )
     source = fingerprint(PACKAGE + PROGRAMS if args.rehearse else PACKAGE)
     ledger = Ledger.of(folder, f"source {source} on {gpus[0][0]}")
     runner = Runner(ledger, args.cores, Path(out) if (out := os.environ.get("OUT")) else None)

@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -77,7 +76,7 @@ class Runner:
     def __init__(self, ledger: Ledger, cores: int, mirror: Path | None = None) -> None:
         self._ledger, self._cores, self._mirror = ledger, cores, mirror
         self._folder, self._start = ledger.path.parent, time.monotonic()
-        self._mirrored: dict[Path, tuple[int, int]] = {}
+        self._mirrored: dict[str, list[tuple[int, int]]] = {}
 
     def stage(self, waves: Iterable[Wave], deadline: float) -> dict[str, str]:
         """Returns each task's result."""
@@ -133,13 +132,16 @@ class Runner:
         return result
 
     def _update_mirror(self) -> None:
-        if self._mirror is None:
+        """The mirror stays small and flat: of a subfolder it gets the JSON lines, as one file."""
+        if self._mirror is None or self._mirror.resolve() == self._folder.resolve():
             return
         self._mirror.mkdir(parents=True, exist_ok=True)
         for path in self._folder.iterdir():
-            if path.suffix != ".partial" and path.is_file():
-                stat = path.stat()
-                if self._mirrored.get(path) != (version := (stat.st_mtime_ns, stat.st_size)):
-                    with contextlib.suppress(shutil.SameFileError):
-                        shutil.copyfile(path, self._mirror / path.name)
-                    self._mirrored[path] = version
+            if path.suffix == ".partial":
+                continue
+            name = f"{path.name}.jsonl" if path.is_dir() else path.name
+            parts = sorted(path.rglob("*.jsonl")) if path.is_dir() else [path]
+            version = [(stat.st_mtime_ns, stat.st_size) for stat in map(Path.stat, parts)]
+            if version != self._mirrored.get(name, []):
+                (self._mirror / name).write_bytes(b"".join(map(Path.read_bytes, parts)))
+                self._mirrored[name] = version

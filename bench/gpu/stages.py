@@ -1,5 +1,6 @@
 """The stages, the most telling first. Each yields waves of tasks. A timing has a wave to itself."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,10 @@ KERNEL_TESTS = "tests/kernels"  # to collect the others would import the trainer
 # Parts of the names of tests there.
 PARITY = ("every_row_width", "rounding_follows", "kernels_follow", "optimality_conditions")
 SANITIZED = ("every_row_width", "follow", "any_shape", "parameter_layout", "hard_case")
+# Tasks of bench.train.
+SYNTHETIC = ("regression", "pinn")
+ON_DATA = ("cnn-batchnorm", "cnn-plain", "transformer-128", "lstm", "autoencoder")
+PAPERS = ("lenet", "vgg11-cifar10", "lstm1")
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 SKIP_THE_FLAGS = 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"'
 
@@ -27,6 +32,7 @@ class Machine:
     backends: Sequence[str] = ("cuda", "triton")
     rehearsal: bool = False
     authors: Path | None = None
+    data: Path | None = None
 
     @property
     def device(self) -> str:
@@ -180,6 +186,21 @@ def slow(machine: Machine) -> Iterator[Wave]:
     yield [Task(f"slow tests {'+'.join(machine.backends)}", command, once=False)]
 
 
+def train(machine: Machine) -> Iterator[Wave]:
+    """Small models beside tuned AdamW. With --data, more, and three runs of AdaCN's paper."""
+
+    def run(experiment: str, task: str, *options: str, seconds: float = math.inf) -> Task:
+        command = machine.python("bench.train", experiment, "--tasks", task, *options, "--seeds=1")
+        command += [f"--device={machine.device}", f"--out={machine.folder / 'train' / task}"]
+        command += [f"--data={machine.data}"] if machine.data else []
+        return Task(f"train {task}", command, ONE_THREAD, seconds)
+
+    small = [*machine.some(SYNTHETIC), *machine.some(ON_DATA if machine.data else ())]
+    yield [run("compare", task, "--optimizers", "adacn", "adacubic", seconds=200) for task in small]
+    preset = "--preset=small" if machine.rehearsal else "--preset=full"
+    yield [run("paper", task, preset) for task in machine.some(PAPERS if machine.data else ())]
+
+
 class Stage(NamedTuple):
     waves: Callable[[Machine], Iterator[Wave]]
     seconds: float = 470  # which leaves time to stop, inside 8 minutes
@@ -187,5 +208,5 @@ class Stage(NamedTuple):
 
 STAGES = {
     stage.waves.__name__: stage
-    for stage in (Stage(first, 170), *map(Stage, (tests, bench, sanitize, details, slow)))
+    for stage in (Stage(first, 170), *map(Stage, (tests, bench, sanitize, train, details, slow)))
 }

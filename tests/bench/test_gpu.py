@@ -92,6 +92,16 @@ def test_output_and_results_are_saved_while_a_wave_still_runs(ledger, tmp_path):
     assert run(ledger, [wave], mirror=tmp_path / "copy") == {"quick": PASSED, "watch": PASSED}
 
 
+def test_the_mirror_gets_training_records_and_no_checkpoints(ledger, tmp_path):
+    script = (
+        "mkdir -p results/train/a; cd results/train; echo 1 > a/x.jsonl; echo 2 | tee b.jsonl c.pt"
+    )
+    run(ledger, [[shell("train", script)]], mirror=tmp_path / "copy")
+    names = {path.name for path in Path("copy").iterdir()}
+    assert names == {"ledger.jsonl", "log.txt", "train.jsonl"}
+    assert Path("copy/train.jsonl").read_text() == "1\n2\n"
+
+
 def test_results_of_other_code_are_moved_aside(ledger, tmp_path):
     run(ledger, [[shell("task", "true")]])
     assert Ledger.of(ledger.path.parent, "some code").passed("task") == {"task"}
