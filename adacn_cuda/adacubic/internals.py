@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._guards import _TLS, TracingContext
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
 
 from .undo import Undo
@@ -83,13 +84,20 @@ def opened(function: Any, **names: Any) -> Any:
     return copy
 
 
+class _InKernel(FakeTensorMode):
+    """Only to be looked at. From torch 2.16 on, its class is too."""
+
+    in_kernel_invocation = True
+
+    def __init__(self) -> None:
+        pass
+
+
 class CompilerBypass(TracingContext):
     """Makes compiled functions run eagerly, on this thread alone. A stance would hold for all.
 
     A compiled function steps aside when its thread's context says that a kernel is running.
     """
-
-    in_kernel_invocation = True
 
     def __init__(self) -> None:
         super().__init__(None)
@@ -99,7 +107,7 @@ class CompilerBypass(TracingContext):
     def fake_mode(self) -> Any:
         asked = sys._getframe(1).f_code.co_name == "compile_wrapper"
         self.used |= asked
-        return self if asked else None
+        return _InKernel() if asked else None
 
     @fake_mode.setter
     def fake_mode(self, mode: object) -> None:

@@ -111,6 +111,7 @@ def test_a_cache_that_the_first_run_builds_stays_whole(fast, hidden):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript on this Python")
 def test_a_scripted_model(fast):
     layers = Stateful().net.to(fast.device)
     model, (x, y) = torch.jit.script(layers), regression(fast.device)
