@@ -16,5 +16,5 @@ cd "$folder"
 ADACN_NVCC=none "$uv" pip install --quiet --python .venv --upgrade --reinstall-package adacn-cuda \
   --group quick --editable . "$torch"
 .venv/bin/python -m adacn_cuda
-# These two folders need trainers and plotting libraries, which support fewer versions.
-.venv/bin/pytest -m 'not slow and not integration' --ignore tests/adapters --ignore tests/bench "$@"
+# These folders need trainers and plotting libraries, which support fewer versions.
+.venv/bin/pytest -m 'not slow and not integration' --ignore=tests/{adapters,bench,examples} "$@"
