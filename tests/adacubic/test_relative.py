@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -116,9 +115,9 @@ def test_a_closure_whose_second_run_is_always_worse_is_named():
             optimizer.step(lambda: x.square().sum() + next(runs) % 2 * 1e3)
 
 
+@pytest.mark.filterwarnings("error")
 def test_convergence_is_no_stall():
-    with warnings.catch_warnings(action="error"):
-        assert regress(3000, lambda loss, k: loss + 1, trial_every=1) < 1e-2
+    assert regress(3000, lambda loss, k: loss + 1, trial_every=1) < 1e-2
 
 
 @pytest.mark.parametrize("make", [AdaCubic, AdaCubic.paper])
