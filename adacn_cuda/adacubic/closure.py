@@ -100,7 +100,7 @@ class Closure:
         habits, code = self._habits, _code_of(function)
         new = code not in habits.takes_backward
         if new:
-            takes_backward = "backward" in inspect.signature(function).parameters
+            takes_backward = _takes_backward(function)
             habits.roots |= {id(m): m for m in named_by(function) if owns(m, params)}
         else:
             takes_backward = habits.takes_backward[code]
@@ -326,6 +326,13 @@ def _call(part: Part, watcher: Watcher | None, undo: Undo) -> Any:
 
 def _around_compiled(handlers: Handlers) -> Watcher:
     return Watcher({func: torch.compiler.disable(handler) for func, handler in handlers.items()})
+
+
+def _takes_backward(function: Callable[..., Any]) -> bool:
+    try:
+        return "backward" in inspect.signature(function).parameters
+    except ValueError:  # a built-in, such as a tensor's method
+        return False
 
 
 def _code_of(function: Any) -> object:
