@@ -1,5 +1,6 @@
 """AdaCubic (Tsingalis, Kotropoulos and Briat 2026, arXiv:2604.09437)."""
 
+import math
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, reduce
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..devices import capturing
-from ..flat import checkpoint, options
+from ..flat import checkpoint, options, rates
 from ..flat.optimizer import FlatOptimizer
 from ..flat.options import Group, common, number_or_tensor
 from ..flat.schema import Schema
@@ -32,6 +33,7 @@ FOREIGN = {  # the options that only the other units have
     for units in UNITS.values()
 }
 STALL_INTERVAL = 4  # steps between looks at the count of stalls
+SMALL_LR = 0.01  # skorch's default, the largest that a library passes unasked
 ONLY_IN_PAPER = (
     "AdaCubic does not take {}. The paper's algorithm, with its options, is "
     "AdaCubic.paper(params, ...); AdaCubic(params) needs none"
@@ -91,6 +93,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
     _built_for: Schema | None = None
     _measured = False  # whether a step has fixed the sizes of the weights
     _pending: Attempt | None = None  # begun by accumulate()
+    _ratio: Tensor | None = None  # of the latest trial
 
     def __init__(
         self,
@@ -196,6 +199,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
             raise TypeError(f"seed must be an int or None, not {seed!r}")
         seed = torch.initial_seed() if seed is None else seed
         super().__init__(params, defaults, backend, seed=(seed ^ seed >> 32) & 0xFFFFFFFF)
+        rates.warn_if_small(self.param_groups, SMALL_LR, "It sets its own step size, so pass lr=1")
 
     @torch.compiler.disable
     def step(self, closure: Any = None) -> Any:
@@ -227,6 +231,8 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
             raise
         self._measured = True
         assert self._region
+        if plan.settings.judged:
+            self._ratio = self._region.control.ratio.clone()
         self._monitor.after_step(self._region.lead.home, self._skipped)
         if self._steps % STALL_INTERVAL == 0:
             self._region.monitor.after_step(
@@ -269,6 +275,27 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
             return None
         c = Control.of(self._region.buffer.clone())
         return LastStep(c.loss, c.ratio, c.radius, c.nu, c.accepted.bool(), c.passes.long())
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        """Scalars on the device, for a log. Only reading one waits for it.
+
+        radius, passes: of the last step, as in `last_step`.
+        ratio: actual over predicted decrease, at the latest trial.
+        acceptance_rate: the share of all trials so far whose step was kept.
+        skipped: steps that were dropped because of NaN or inf.
+
+        One that has no value yet is NaN.
+        """
+        skipped, last = self.skipped, self.last_step
+        unknown = torch.full_like(skipped, math.nan, dtype=torch.float64)
+        control = self._region and self._region.control
+        return {
+            "radius": last.radius if last else unknown,
+            "ratio": unknown if self._ratio is None else self._ratio,
+            "acceptance_rate": control.acceptances / control.trials if control else unknown,
+            "passes": last.passes if last else unknown,
+            "skipped": skipped,
+        }
 
     def _prepare(self) -> tuple[Region, Plan]:
         region = self._locate()
@@ -357,7 +384,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
 
     def _rebuild(self) -> None:
         super()._rebuild()
-        self._built_for, self._measured = self._schema(), False
+        self._built_for, self._measured, self._ratio = self._schema(), False, None
         if self.defaults["units"] != (first := self.param_groups[0])["units"]:  # after a load
             kept = {k: v for k, v in self.defaults.items() if k not in FOREIGN[_units([first])]}
             self.defaults = kept | {name: first[name] for name in self._common_options()}
