@@ -14,7 +14,7 @@ from ..monitor import SkipMonitor
 from ..records import POINTS, AdaCubicSettings, Control
 from .bucket import ONE_BLOCK, AdaCubicBucket
 
-RELATIVE_SPAN = 3.0  # |m| is at most 2.4 sqrt(v), which keeps that bracket narrow
+RELATIVE_SPAN = 3.0  # |m| is under 2 sqrt(v), which keeps that bracket narrow
 STALLED = (
     "AdaCubic has stalled (count: {}): even very short steps did not lower the loss, so it has "
     "reset its radius. Check that the closure's two runs "

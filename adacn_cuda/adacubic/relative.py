@@ -14,25 +14,26 @@ from ..records import AdaCubicSettings
 from .bucket import AdaCubicBucket
 from .units import COUNTS, HESSIAN, Units, check_period, is_due
 
-SCALES = 0.05, 0.1  # the bounds of w, a tensor's root mean square at its first step
+SCALES = 0.02, 0.1  # the bounds of w, a tensor's root mean square at its first step
+ZERO_SCALE = 0.05  # for a tensor of zeros, which shows no scale
 CONSTANTS = AdaCubicSettings(
     relative=1,
     kappa_easy=0.01,
-    beta1=0.9,
+    beta1=0.85,
     beta2=0.99,
     spike=10,  # times the usual gradient or loss, beyond which one is cut down
     max_radius=0.15,
     min_radius=2e-4,  # what the budget allows however near to 0 the loss is
     budget=9,  # times the loss, that a step against every gradient's sign may promise
     warm_up=16,  # steps
-    coherence=0.33,  # the longest step, as a share of the radius. Noise alone gives 0.23
-    caution=0.7,  # how much harm to later batches shortens the radius
+    coherence=0.39,  # the longest step, as a share of the radius. Noise alone gives 0.28
+    caution=20,  # how much harm to later batches shortens the radius
     confirmation=0.5,  # the share of a step's slope that the next gradient must find again
     patience=200,  # confirmed steps before the radius passes both limits
     doubling=32,  # further ones that double it
     setback=8,  # confirmed steps that an unconfirmed one cancels
     max_streak=840,
-    least_ratio=-30,  # with this momentum, steps turn unstable at -18
+    least_ratio=-20,  # with this momentum, steps turn unstable at -11
     growth=1.25,
     retreat=0.25,  # after a rejection
     least_trust=1e-6,
@@ -80,7 +81,8 @@ def measure_weights(bucket: AdaCubicBucket) -> None:
         torch.linalg.vector_norm(slot.param, dtype=torch.float64) / max(slot.numel, 1) ** 0.5
         for slot in bucket.slots
     ]
-    scales, args = torch.stack(sizes).float().double().nan_to_num().clamp(*SCALES), bucket.args
+    found, args = torch.stack(sizes).float().double(), bucket.args
+    scales = found.clamp(*SCALES).where(found > 0, ZERO_SCALE)
     args.scale.copy_(scales.where(args.updates == 0, args.scale))
 
 
@@ -88,6 +90,6 @@ UNITS = Units(
     ("trial_every", "hessian_every", "hessian_beta"),
     _check,
     lambda group: FIRST_ORDER if group["hessian_every"] is None else SECOND_ORDER,
-    lambda group: {"trust": 1, "scale": SCALES[0]},
+    lambda group: {"trust": 1, "scale": ZERO_SCALE},
     _settings,
 )

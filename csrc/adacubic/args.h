@@ -78,8 +78,12 @@ struct Args : Tiling {
 };
 
 // The share of the newest of `count` values in their bias-corrected running average.
+// Every thread needs it, and on a GPU pow() would take more float64 work than its elements do.
 KERNEL_FN double newest_share(double beta, double count) {
-  return beta == 0 ? 1 : (1 - beta) / (1 - std::pow(beta, count));
+  if (count * (1 - beta) > 40) return 1 - beta;  // the power is below float64's resolution
+  double power = 1, square = beta;
+  for (int64_t bits = count; bits; bits >>= 1, square *= square) power *= bits & 1 ? square : 1;
+  return beta == 0 ? 1 : (1 - beta) / (1 - power);
 }
 
 // One tile with its operands typed.

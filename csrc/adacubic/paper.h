@@ -41,9 +41,9 @@ struct Survey {
     const Work<A> work(args, block.index);
     Statistics<double> statistics;
     if (work.active) {
-      constexpr double kRounding = sizeof(A) == 4 ? 0x1p-22 : 0;  // kReach must not err downwards
+      constexpr double kRounding = sizeof(A) == 4 ? 0x1p-21 : 0;  // kReach must not err downwards
       const PaperModel<A> model(work);
-      const A per_radius = (1 - kRounding) / std::cbrt(args.control->xi);
+      const A per_radius = A(1 - kRounding) / std::cbrt(A(args.control->xi));
       const auto visit = [&](auto, auto& out, auto gradient, auto h) {
         const auto g = magnitude(gradient), none = spread<decltype(h)>(INFINITY);
         out.add(kSquares, g * g + h * 0);  // finite only if g and H are

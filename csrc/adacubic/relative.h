@@ -133,7 +133,7 @@ struct Bound {
     double radius = settings.max_radius;
     if (weights > 0) radius = smaller(radius, settings.budget * level / weights);
     radius *= boost * smaller((c.step - c.skipped + 1) / settings.warm_up, 1.0) * c.trust /
-              (1 + settings.caution * c.harm);
+              std::sqrt(std::sqrt(1 + settings.caution * c.harm));
     c.radius = radius;
 
     // In the solve's units the root is 1 if H = 0, and lam = 1 / r is the shift `low`.

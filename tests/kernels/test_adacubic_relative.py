@@ -49,7 +49,7 @@ def check(target, dtype, constants, loss, steps, options, changed, misread=None)
     """Returns the branches taken. `misread` has values that only the oracle is given."""
     params, tolerance = target.params(SHAPES, dtype), TOLERANCE[dtype]
     params[0].data *= 0.07
-    params[1].data *= 0.02 if loss is steep else 0.3
+    params[1].data *= 0.01 if loss is steep else 0 if loss is slope else 0.3
     constants(kappa_easy=tolerance / 1000, **changed)
     options = {"lr": (1.0, 1.0), "weight_decay": (0.0, 0.0)} | options
     told, groups = options | changed | (misread or {}), [{"params": p} for p in params]
@@ -119,7 +119,7 @@ def test_whole_steps(target, constants, case, dtype):
         {"budget": 0.0502},
         {"warm_up": 2.01},
         {"coherence": 0.602},
-        {"caution": 1.5},
+        {"caution": 30},
         {"spike": 10.1},
     ],
     ids=str,

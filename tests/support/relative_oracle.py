@@ -16,13 +16,13 @@ class RelativeOracle:
 
     def __init__(
         self, tensors, lr, weight_decay, eps, trial_every=5, hessian_every=None, hessian_beta=0.9,
-        max_radius=0.15, budget=9, warm_up=16, coherence=0.33, patience=200, doubling=32,
-        least_ratio=-30, caution=0.7, spike=10,
+        max_radius=0.15, budget=9, warm_up=16, coherence=0.39, patience=200, doubling=32,
+        least_ratio=-20, caution=20, spike=10,
     ):  # fmt: skip
         vars(self).update({name: value for name, value in locals().items() if name != "self"})
         self.x = torch.cat([t.flatten() for t in tensors])
         sizes = [t.square().mean().sqrt().float().double().expand(t.numel()) for t in tensors]
-        self.w = torch.cat(sizes).clamp(0.05, 0.1)
+        self.w = torch.cat([size.clamp(0.02, 0.1) if size.any() else size + 0.05 for size in sizes])
         self.gradients, self.losses, self.samples = [], [], []
         self.trust, self.harm, self.streak, self.top = 1.0, 0.0, 0, 0.0
         self.last = None  # m, and the step that it gave but for H
@@ -41,7 +41,7 @@ class RelativeOracle:
             size = min(size, self.spike * mean(self.losses, 0.99))
         self.gradients.append(g)
         self.losses.append(size)
-        m, v = mean(self.gradients, 0.9), mean([each**2 for each in self.gradients], 0.99)
+        m, v = mean(self.gradients, 0.85), mean([each**2 for each in self.gradients], 0.99)
         P = v.sqrt() / self.w
 
         assert len(probes) == (self.hessian_every is not None and k % self.hessian_every == 0)
@@ -89,7 +89,7 @@ class RelativeOracle:
             * boost
             * ramp
             * self.trust
-            / (1 + self.caution * self.harm)
+            / (1 + self.caution * self.harm) ** 0.25
         )
 
     def _solve(self, m, H, P, r, longest):

@@ -85,7 +85,7 @@ class Passes(adacubic.Passes):
             settings.max_radius, settings.budget * level / weights if weights else math.inf
         )
         radius *= boost * min(((c.step - c.skipped).item() + 1) / settings.warm_up, 1)
-        radius *= (c.trust / (1 + settings.caution * c.harm)).item()
+        radius *= (c.trust / (1 + settings.caution * c.harm) ** 0.25).item()
 
         lam = 1 / radius
         if weights:
