@@ -41,7 +41,10 @@ CPU_FLAGS = CPU_FLAGS if sys.platform == "linux" else []
 CUDA_FLAGS = ["-std=c++17", "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": "-mavx2 -mfma", "avx512": "-march=skylake-avx512 -mtune=generic"}
+    INSTRUCTION_SETS |= {
+        "avx2": "-mavx2 -mfma -mf16c",
+        "avx512": "-march=skylake-avx512 -mtune=generic",
+    }
 
 
 def run(*command: str, show: bool = False) -> str:

@@ -14,6 +14,7 @@ Value = float | Tensor  # a tensor on a GPU is read there, without a wait
 THREADS = 256
 TILE = 4096
 LONG_ROW = 16384
+NARROW_ROW = 16
 ADACN_TALLY_SIZE = 4
 POINTS = 8
 WEIGHTS, GRADIENTS, PRODUCTS = range(3)  # the arrays of addresses in a table
@@ -46,12 +47,15 @@ class Entry(NamedTuple):
     first_tile: int
     chunks: int
     lanes: int
+    tile_rows: int
     first_row: int
     first_range: int
     group: int
     ordinal: int
     first_index: int
     position: int
+    elements: int
+    segment: int
     window: int
 
 
@@ -79,11 +83,13 @@ class AdaCNGroup(NamedTuple):
     weight_decay: Value
     decoupled: float
     maximize: float
+    relative: float
 
 
 class AdaCNTotals(NamedTuple):
     dot: float
     fourth: float
+    grad_size: float
     slope: float
     last_norm_sq: float
 
@@ -99,9 +105,14 @@ class AdaCNStep(NamedTuple):
     beta2: float
     rest2: float
     eps: float
-    half_rho: float
     theta: float
+    shift: float
     scale: float
+    share: float
+    rms_rest: float
+    of_moment: float
+    of_gradient: float
+    of_weight: float
 
 
 class AdaCNArgs(NamedTuple):
@@ -115,6 +126,7 @@ class AdaCNArgs(NamedTuple):
     global_scope: int
     partials: Tensor
     sums: Tensor
+    secants: Tensor
     totals: Tensor
     constants: Tensor
     exp_avg: Tensor
@@ -122,8 +134,10 @@ class AdaCNArgs(NamedTuple):
     curvature: Tensor
     last_scale: Tensor
     last_slope: Tensor
+    grad_rms: Tensor
     step: Tensor
     last_norm_sq: Tensor
+    weight_unit: Tensor
     skipped: Tensor
 
 
@@ -251,6 +265,7 @@ def _declarations() -> dict[str, Any]:
         "THREADS": THREADS,
         "TILE": TILE,
         "LONG_ROW": LONG_ROW,
+        "NARROW_ROW": NARROW_ROW,
         "ADACN_TALLY_SIZE": ADACN_TALLY_SIZE,
         "POINTS": POINTS,
     }

@@ -13,10 +13,11 @@ namespace fused {
 using api::Launch;
 
 template <class T>
-constexpr std::string_view kDtypeName = std::is_same_v<T, double>     ? "float64"
-                                        : std::is_same_v<T, float>    ? "float32"
-                                        : std::is_same_v<T, BFloat16> ? "bfloat16"
-                                                                      : "float16";
+inline constexpr std::string_view kDtypeName = T::kName;
+template <>
+inline constexpr std::string_view kDtypeName<float> = "float32";
+template <>
+inline constexpr std::string_view kDtypeName<double> = "float64";
 
 template <class Args>
 Args read_args(const Launch& launch) {
@@ -81,10 +82,11 @@ void dispatch(const Launch& launch, Run run) {
   with_type<float, BFloat16, Half, double>(launch.weights, [&](auto weight) {
     using W = decltype(weight);
     using A = Wide<W>;
-    using Compact = std::conditional_t<std::is_same_v<A, float>, BFloat16, A>;
+    using Short = std::conditional_t<std::is_same_v<A, float>, BFloat16, A>;
+    using Byte = std::conditional_t<std::is_same_v<A, float>, E4M3, A>;
     if constexpr (std::is_same_v<A, W>) each_adacubic_pass<A>(with_args(adacubic::Args{}));
     with_type<W, A>(launch.gradients, [&](auto gradient) {
-      with_type<A, Compact>(launch.state, [&](auto state) {
+      with_type<A, Short, Byte>(launch.state, [&](auto state) {
         each_adacn_pass<W, decltype(gradient), decltype(state)>(with_args(adacn::Args{}));
       });
     });

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __AVX512F__
+#ifdef __AVX2__
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"  // GCC 12 warns about its own header
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
@@ -125,11 +125,35 @@ KERNEL_FN V square_root(V value) {
   }
 }
 
-// Good to 2 ulp. The result for 0 is not defined.
+// `smaller` and `larger` in one instruction on a GPU, where nothing depends on what a NaN becomes.
+template <class V>
+KERNEL_FN V at_most(V value, Scalar<V> limit) {
+#ifdef __CUDACC__
+  return fmin(value, limit);
+#else
+  return smaller(value, limit);
+#endif
+}
+template <class V>
+KERNEL_FN V at_least(V value, Scalar<V> limit) {
+#ifdef __CUDACC__
+  return fmax(value, limit);
+#else
+  return larger(value, limit);
+#endif
+}
+
+// Good to 2 ulp. Anything below the least normal number counts as that, so the result is finite.
 template <class V>
 KERNEL_FN V inverse_sqrt(V value) {
+  value = at_least(value, sizeof(Scalar<V>) == 8 ? 0x1p-1022 : 0x1p-126);
 #if defined(__CUDACC__)
-  return rsqrt(value);
+  if constexpr (std::is_same_v<V, float>) {
+    asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+  } else {
+    return rsqrt(value);
+  }
 #else
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<V, Vector<float, 16>>) {

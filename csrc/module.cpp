@@ -37,18 +37,19 @@ py::dict declarations() {
   const auto list = [&](string_view name, auto) { passes.push_back(name); };
   each_adacn_pass<float, float, float>(list);
   each_adacubic_pass<float>(list);
-  return py::dict(
-      "PASSES"_a = py::tuple(py::cast(passes)), "THREADS"_a = kThreads, "TILE"_a = kTile,
-      "LONG_ROW"_a = kLongRow, "ADACN_TALLY_SIZE"_a = adacn::kTallySize,
-      "POINTS"_a = adacubic::kPoints, "Entry"_a = declaration<Entry, Order>(),
-      "Range"_a = declaration<adacn::Range>(), "AdaCNSettings"_a = declaration<adacn::Settings>(),
-      "AdaCNGroup"_a = declaration<adacn::Group>(), "AdaCNTotals"_a = declaration<adacn::Totals>(),
-      "AdaCNStep"_a = declaration<adacn::Step<double>>(),
-      "AdaCNArgs"_a = declaration<adacn::Args, Tiling>(),
-      "AdaCubicSettings"_a = declaration<adacubic::Settings>(),
-      "AdaCubicGroup"_a = declaration<adacubic::Group>(),
-      "Control"_a = declaration<adacubic::Control>(),
-      "AdaCubicArgs"_a = declaration<adacubic::Args, Tiling>());
+  return py::dict("PASSES"_a = py::tuple(py::cast(passes)), "THREADS"_a = kThreads,
+                  "TILE"_a = kTile, "LONG_ROW"_a = kLongRow, "NARROW_ROW"_a = kNarrowRow,
+                  "ADACN_TALLY_SIZE"_a = adacn::kTallySize, "POINTS"_a = adacubic::kPoints,
+                  "Entry"_a = declaration<Entry, Order>(), "Range"_a = declaration<adacn::Range>(),
+                  "AdaCNSettings"_a = declaration<adacn::Settings>(),
+                  "AdaCNGroup"_a = declaration<adacn::Group>(),
+                  "AdaCNTotals"_a = declaration<adacn::Totals>(),
+                  "AdaCNStep"_a = declaration<adacn::Step<double>>(),
+                  "AdaCNArgs"_a = declaration<adacn::Args, Tiling>(),
+                  "AdaCubicSettings"_a = declaration<adacubic::Settings>(),
+                  "AdaCubicGroup"_a = declaration<adacubic::Group>(),
+                  "Control"_a = declaration<adacubic::Control>(),
+                  "AdaCubicArgs"_a = declaration<adacubic::Args, Tiling>());
 }
 
 }  // namespace

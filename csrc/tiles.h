@@ -9,6 +9,7 @@ namespace fused {
 constexpr int kThreads = 256;    // per CUDA block; also the items per block of a per-tensor pass
 constexpr int kTile = 4096;      // elements that one block holds in registers
 constexpr int kLongRow = 16384;  // the longest row that one block takes whole
+constexpr int kNarrowRow = 16;   // the longest row of which a thread holds only four elements
 
 // Division of a 31-bit number by a constant, as a multiplication.
 template <class U>
@@ -43,13 +44,16 @@ struct Entry : Order {
          int64_t rows, width;
          int64_t first_tile;
          int64_t chunks;       // tiles per row if rows are split, or 0 if a tile takes whole rows
-         int64_t lanes;        // threads per row, so a tile takes kThreads / lanes rows
+         int64_t lanes;        // threads per row, so a block takes kThreads / lanes rows at once
+         int64_t tile_rows;
          int64_t first_row;    // into the per-row buffers
          int64_t first_range;  // the range that sums its first split row
          int64_t group;        // among those in the table
          int64_t ordinal;      // among all the optimizer's parameters
          int64_t first_index;  // the logical index at which this shard starts
          int64_t position;     // elements in the parameters before it
+         int64_t elements;     // in the whole parameter, over all its shards
+         int64_t segment;      // elements in a row, over all its shards
          int64_t window;)  // positions in a convolution kernel
 };
 
@@ -73,8 +77,10 @@ struct Out {
   T* data;
 };
 
+// Only read, and known not to be null.
 template <class T>
 KERNEL_FN const T* in(T* data) {
+  if (!data) __builtin_unreachable();
   return data;
 }
 
@@ -113,7 +119,7 @@ struct Tiling {
       const int count = smaller(entry.width - start, kTile);
       return {tensor, row, 1, {row * entry.width + start, count}};
     }
-    const int64_t most = kThreads / int(entry.lanes), row = local * most;
+    const int64_t most = entry.tile_rows, row = local * most;
     const int rows = smaller(most, entry.rows - row);
     return {tensor, row, rows, {row * entry.width, int(entry.width)}};
   }

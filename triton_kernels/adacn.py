@@ -1,4 +1,4 @@
-"""AdaCN's passes over tiles: csrc/adacn/math.h and csrc/cuda/adacn_update.cuh.
+"""AdaCN's passes over tiles: csrc/adacn/passes.h and csrc/cuda/adacn_update.cuh.
 
 A program works on a column of packs, one per thread. Each row of the tensor takes a power-of-two
 run of them, whose length is known only at run time, so one compiled kernel serves every shape.
@@ -9,36 +9,20 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from .adacn_scalars import (
-    LIMIT,
-    S_BETA1,
-    S_BETA2,
+from .adacn_math import (
     S_DECAY,
-    S_EPS,
-    S_FACTOR,
-    S_HALF_RHO,
-    S_REST1,
-    S_REST2,
-    S_SCALE,
-    S_SHRINK,
-    S_THETA,
+    S_SHARE,
+    S_SHIFT,
     STEP_SIZE,
-    T_DOT,
-    T_FOURTH,
-    T_LAST_NORM_SQ,
-    T_SLOPE,
-    TALLY_SIZE,
-    moves,
+    displacement,
+    gradient,
+    remember,
+    solve,
+    update_elements,
 )
-from .numeric import (
-    finite_or_zero,
-    inverse_sqrt,
-    random_bits,
-    round_to,
-    saturate,
-    saturate_for,
-    square_root,
-)
+from .adacn_scalars import T_LAST_NORM_SQ, TALLY_SIZE, moves, split_sums
+from .formats import E4M3, E5M2, read, write
+from .numeric import finite_or_zero, inverse_sqrt, random_bits, square_root
 from .tiles import (
     CHUNKS,
     FIRST_INDEX,
@@ -56,17 +40,6 @@ from .tiles import (
     pointer,
     when,
 )
-
-
-@triton.jit
-def _gradient(step: tensor, raw: tensor, x: tensor) -> tensor:
-    decay = tl.load(step + S_DECAY)
-    return raw * tl.load(step + S_FACTOR) + tl.where(decay == 0, 0.0, decay * x)
-
-
-@triton.jit
-def _displacement(scale: tensor, m: tensor, v: tensor) -> tensor:
-    return tl.where(v > 0, saturate_for(-scale * inverse_sqrt(v) * m, m.dtype), 0.0)
 
 
 @triton.jit
@@ -104,25 +77,29 @@ def _chunks(shape: tl.tuple, PACK: tl.constexpr) -> tensor:
 
 @triton.jit
 def _secant(
-    shape: tl.tuple, operands: tl.tuple, step: tensor, scale: tensor, PACK: tl.constexpr
-) -> tuple[tensor, tensor]:
-    """Per pack: s.g, and sum(s^4), which is NaN if a gradient is not finite."""
+    shape: tl.tuple,
+    operands: tl.tuple,
+    step: tensor,
+    scale: tensor,
+    S: tl.constexpr,
+    PACK: tl.constexpr,
+) -> tuple[tensor, ...]:
+    """Per pack: s.g, sum(s^4), sum(g^2), and its part of half the mean of |g|."""
     A: tl.constexpr = step.dtype.element_ty
     dot = tl.zeros((THREADS,), A)
-    fourth, chunk = dot, _chunks(shape, PACK)
+    fourth, squares, size, chunk = dot, dot, dot, _chunks(shape, PACK)
     while chunk > 0:  # backwards, so that the update finds more of it in the cache
         chunk -= 1
         at, mask = _chunk(shape, chunk, PACK)
         x = tl.load(operands[0] + at, when(tl.load(step + S_DECAY) != 0, mask), 0.0).to(A)
-        g = _gradient(step, tl.load(operands[1] + at, mask, 0.0).to(A), x)
-        m, v = (
-            tl.load(operands[2] + at, mask, 0.0).to(A),
-            tl.load(operands[3] + at, mask, 0.0).to(A),
-        )
-        s = _displacement(scale, m, v)
+        g = gradient(step, tl.load(operands[1] + at, mask, 0.0).to(A), x)
+        v = read(operands[3] + at, mask, E5M2 if S == E4M3 else S, A)
+        s = displacement(-scale * inverse_sqrt(v), read(operands[2] + at, mask, S, A))
         dot += tl.sum(s * g, 1)
-        fourth += tl.sum((s * s) * (s * s) + g * 0, 1)
-    return dot, fourth
+        fourth += tl.sum((s * s) * (s * s), 1)
+        squares += tl.sum(g * g, 1)
+        size += tl.sum(tl.abs(g) * (tl.load(step + S_SHARE) / 2), 1)
+    return dot, fourth, squares, size
 
 
 @triton.jit
@@ -171,20 +148,6 @@ def _operands(
     return x, g, exp_avg + flat, exp_avg_sq + flat, curvature + flat
 
 
-@triton.jit
-def _dot(
-    source: tl.tuple,
-    count: tensor,
-    step: tensor,
-    scale: tensor,
-    W: tl.constexpr,
-    G: tl.constexpr,
-    PACK: tl.constexpr,
-) -> tuple[tensor, tensor]:
-    dot, fourth = _secant((THREADS, 1, count), _operands(source, W, G, PACK), step, scale, PACK)
-    return tl.sum(dot), tl.sum(fourth)
-
-
 @kernel
 def dot(
     table: tensor,
@@ -199,100 +162,106 @@ def dot(
     curvature: tensor,
     W: tl.constexpr,
     G: tl.constexpr,
+    S: tl.constexpr,
     PACK: tl.constexpr,
 ) -> None:
     owner, entry, row, _, start, count = find_tile(entries, owners)
     if moves(table, tensors, owner):
         x, g = tl.load(table + owner), tl.load(table + tensors + owner)
-        step = constants + owner * STEP_SIZE
+        step, shape = constants + owner * STEP_SIZE, (THREADS, 1, count)
         scale = tl.load(last_scale + tl.load(entry + FIRST_ROW) + row)
         source = entry, start, x, g, exp_avg, exp_avg_sq, curvature
         if fits(x | g, start | count, PACK):
-            product, fourth = _dot(source, count, step, scale, W, G, PACK)
+            a, b, c, d = _secant(shape, _operands(source, W, G, PACK), step, scale, S, PACK)
         else:
-            product, fourth = _dot(source, count, step, scale, W, G, 1)
-        tally = partials + tl.program_id(0).to(tl.int64) * TALLY_SIZE
-        tl.store(tally, product)
-        tl.store(tally + 1, fourth)
+            a, b, c, d = _secant(shape, _operands(source, W, G, 1), step, scale, S, 1)
+        _write_tally(partials, (a, b, c, d))
 
 
 @triton.jit
-def _update_elements(
-    operands: tl.tuple, at: tensor, mask: tensor, step: tensor, segment: tl.tuple, stream: tl.tuple
-) -> tuple[tensor, tensor]:
-    """Returns, per pack, s.(g + B s) and s.s."""
+def _write_tally(partials: tensor, parts: tl.tuple) -> None:
+    for k in tl.static_range(TALLY_SIZE):
+        tl.store(partials + tl.program_id(0).to(tl.int64) * TALLY_SIZE + k, tl.sum(parts[k]))
+
+
+@triton.jit
+def _update_chunk(
+    operands: tl.tuple,
+    at: tensor,
+    mask: tensor,
+    step: tensor,
+    shared: tl.tuple,
+    stream: tl.tuple,
+    S: tl.constexpr,
+) -> tuple[tensor, tensor, tensor]:
+    """Returns, per pack, s.(g + B s), s.s and x.x."""
     xs, gs, ms, vs, bs = operands
-    last_scale, coefficient, shift = segment
     A: tl.constexpr = step.dtype.element_ty
     W: tl.constexpr = xs.dtype.element_ty
-    S: tl.constexpr = ms.dtype.element_ty
-    x = tl.load(xs + at, mask, 0.0).to(A)
-    g = _gradient(step, tl.load(gs + at, mask, 0.0).to(A), x)
-    m, v = tl.load(ms + at, mask, 0.0).to(A), tl.load(vs + at, mask, 0.0).to(A)
-    b = tl.load(bs + at, mask, 0.0).to(A)
+    V: tl.constexpr = E5M2 if S == E4M3 else S
+    x, g = tl.load(xs + at, mask, 0.0).to(A), tl.load(gs + at, mask, 0.0).to(A)
+    m, v, b = read(ms + at, mask, S, A), read(vs + at, mask, V, A), read(bs + at, mask, S, A)
     # V is never NaN. Saying otherwise makes Triton compute the noise in the threads that use it.
     entry, start, key = stream
     index = logical(entry, start.to(tl.int32) + at + (v != v).to(tl.int32))
     noise = random_bits(key, tl.load(entry + FIRST_INDEX).to(tl.uint32) + index)
-    last, more = _displacement(last_scale, m, v), noise * 0x2C1B3C6D
-
-    b = round_to(saturate(b + coefficient * last * last, LIMIT), more >> 16, S)  # eq. 11
-    d = saturate(tl.maximum(tl.abs(b.to(A) + shift), tl.load(step + S_THETA)), LIMIT)  # eq. 13
-    m = tl.load(step + S_BETA1) * m + tl.load(step + S_REST1) * g  # eq. 14
-    v = tl.load(step + S_BETA2) * v + tl.load(step + S_REST2) * d * d
-    m, v = round_to(saturate_for(m, S), noise & 0xFFFF, S), round_to(v, more & 0xFFFF, S)
-    s, shrink = _displacement(tl.load(step + S_SCALE), m.to(A), v.to(A)), tl.load(step + S_SHRINK)
-    x = saturate_for(x + tl.where(shrink == 0, s, s - shrink * x), W)
-
-    tl.store(xs + at, round_to(x, tl.where(x == x, noise >> 16, 0), W), mask)
-    tl.store(ms + at, m, mask)
-    tl.store(vs + at, v, mask)
-    tl.store(bs + at, b, mask)
-    return tl.sum(s * (g + b.to(A) * s), 1), tl.sum(s * s, 1)  # masked elements have s = 0
+    moved, m, v, b, slope, squares = update_elements(step, shared, noise, (x, g, m, v, b), W, S)
+    write(xs + at, moved, mask, W)
+    write(ms + at, m, mask, S)
+    write(vs + at, v, mask, V)
+    write(bs + at, b, mask, S)
+    return tl.sum(slope, 1), tl.sum(tl.where(mask, squares, 0.0), 1), tl.sum(x * x, 1)
 
 
 @triton.jit
-def _update(
+def _update_rows(
     source: tl.tuple,
     shape: tl.tuple,
     shared: tl.tuple,
+    memory: tl.tuple,
     W: tl.constexpr,
     G: tl.constexpr,
+    S: tl.constexpr,
     PACK: tl.constexpr,
-) -> tuple[tensor, tensor, tensor]:
+) -> tuple[tensor, ...]:
+    """One round: a row for each team of packs. Returns each pack's part of the tile's tally."""
     entry, start, lanes, rows = source[0], source[1], shape[0], shape[1]
-    step, shift, key, last_scale, last_slope, split_gap, split_fourth = shared
+    step, shift, key, given = shared
     operands, team, split = _operands(source, W, G, PACK), _team(lanes), tl.load(entry + CHUNKS) > 0
-    scale = tl.load(last_scale + team, team < rows, 0.0)
+    places, real = (memory[0] + team, memory[1] + team, memory[2] + team), team < rows
+    scale, old_slope = tl.load(places[0], real, 0.0), tl.load(places[1], real, 0.0)
     slope = tl.zeros_like(scale)
     if split:
-        gap, fourth = slope + split_gap, slope + split_fourth
+        dot, fourth, squares, size = (
+            slope + given[0],
+            slope + given[1],
+            slope + given[2],
+            slope + given[3],
+        )
+        old_slope = slope + given[4]
     else:
-        gap, fourth = _secant(shape, operands, step, scale[:, None], PACK)
-        gap = _row_sums(gap, lanes) - tl.load(last_slope + team, team < rows, 0.0)
-        fourth = _row_sums(fourth, lanes)
-    coefficient = finite_or_zero(gap / (fourth + tl.load(step + S_EPS)))
-    skipped, segment = fourth != fourth, (scale[:, None], coefficient[:, None], shift)
+        dot, fourth, squares, size = _secant(shape, operands, step, scale[:, None], S, PACK)
+        dot, fourth = _row_sums(dot, lanes), _row_sums(fourth, lanes)
+        squares, size = _row_sums(squares, lanes), _row_sums(size, lanes)
+    segment = solve(step, (dot, fourth, squares, size), old_slope, tl.load(places[2], real, 0.0))
+    skipped = segment[0] != segment[0]
+    by_row = scale[:, None], segment[0][:, None], segment[1][:, None], shift
 
-    squares, chunk = slope, lanes * 0
+    lengths, weights, chunk = slope, slope, lanes * 0
     while chunk < _chunks(shape, PACK):
         at, mask = _chunk(shape, chunk, PACK)
-        more = _update_elements(
-            operands, at, mask & ~skipped[:, None], step, segment, (entry, start, key)
+        more = _update_chunk(
+            operands, at, mask & ~skipped[:, None], step, by_row, (entry, start, key), S
         )
-        slope += more[0]
-        squares += more[1]
+        slope += tl.where(skipped, 0.0, more[0])
+        lengths += more[1]
+        weights += more[2]
         chunk += 1
 
-    leads = (tl.arange(0, THREADS) == team * lanes) & (team < rows)
-    slope = _row_sums(slope, lanes)
+    leads, row_slope = (tl.arange(0, THREADS) == team * lanes) & real, _row_sums(slope, lanes)
     tl.debug_barrier()  # every thread has read the scalars that these stores replace
-    tl.store(
-        last_scale + team, tl.where(skipped, 0.0, tl.load(step + S_SCALE)), when(~split, leads)
-    )
-    tl.store(last_slope + team, finite_or_zero(slope), when(~split, leads))
-    count = tl.sum((leads & skipped).to(tl.int32))
-    return tl.sum(tl.where(leads, slope, 0.0)), tl.sum(squares), count
+    remember(places, when(~split, leads), step, segment, row_slope)
+    return slope, lengths, weights, (leads & skipped).to(slope.dtype)
 
 
 @kernel
@@ -305,47 +274,46 @@ def update(
     sums: tensor,
     totals: tensor,
     step: tensor,
-    last_norm_sq: tensor,
     constants: tensor,
     last_scale: tensor,
     last_slope: tensor,
+    grad_rms: tensor,
     exp_avg: tensor,
     exp_avg_sq: tensor,
     curvature: tensor,
     global_scope: tl.constexpr,
     W: tl.constexpr,
     G: tl.constexpr,
+    S: tl.constexpr,
     PACK: tl.constexpr,
 ) -> None:
     A: tl.constexpr = constants.dtype.element_ty
     owner, entry, row, rows, start, count = find_tile(entries, owners)
     if moves(table, tensors, owner):
-        own = constants + owner * STEP_SIZE
-        at = tl.load(entry + FIRST_ROW) + row
+        own, at = constants + owner * STEP_SIZE, tl.load(entry + FIRST_ROW) + row
+        dots = sums + (tl.load(entry + FIRST_RANGE) + row) * TALLY_SIZE
+        given = split_sums(dots, last_slope + at, tl.load(entry + CHUNKS) > 0, totals, global_scope)
+        shift = tl.load(own + S_SHIFT)
         if global_scope:
-            gap, fourth = (
-                tl.load(totals + T_DOT) - tl.load(totals + T_SLOPE),
-                tl.load(totals + T_FOURTH),
-            )
-            norm_sq = tl.load(totals + T_LAST_NORM_SQ)
-        else:
-            split = tl.load(entry + CHUNKS) > 0
-            secant = sums + (tl.load(entry + FIRST_RANGE) + row) * TALLY_SIZE
-            gap = tl.load(secant, split, 0.0) - tl.load(last_slope + at, split, 0.0)
-            fourth, norm_sq = tl.load(secant + 1, split, 0.0), tl.load(last_norm_sq + owner)
-        shift = tl.load(own + S_HALF_RHO) * square_root(norm_sq.to(A))
+            shift *= square_root(tl.load(totals + T_LAST_NORM_SQ).to(A))
         key = random_bits(owner * 0, tl.load(entry + ORDINAL))
-        key = random_bits(key, tl.load(step + owner).to(tl.int64))
+        shared = own, shift, random_bits(key, tl.load(step + owner).to(tl.int64)), given
 
         x, g = tl.load(table + owner), tl.load(table + tensors + owner)
-        source = entry, start, x, g, exp_avg, exp_avg_sq, curvature
-        shape = tl.load(entry + LANES).to(tl.int32), rows, count
-        shared = own, shift, key, last_scale + at, last_slope + at, gap.to(A), fourth.to(A)
-        if fits(x | g, start | count, PACK):
-            slope, squares, skipped = _update(source, shape, shared, W, G, PACK)
-        else:
-            slope, squares, skipped = _update(source, shape, shared, W, G, 1)
-        tally = partials + tl.program_id(0).to(tl.int64) * TALLY_SIZE
-        tl.store(tally, slope)
-        tl.store(tally + 1, squares)
-        tl.store(tally + 2, tl.where(start == row * tl.load(entry + WIDTH), skipped, 0))
+        lanes, counts = tl.load(entry + LANES).to(tl.int32), start == row * tl.load(entry + WIDTH)
+        slope = tl.zeros((THREADS,), A)
+        lengths, weights, skipped = slope, slope, slope
+        while rows > 0:
+            source = entry, start, x, g, exp_avg, exp_avg_sq, curvature
+            shape, memory = (lanes, rows, count), (last_scale + at, last_slope + at, grad_rms + at)
+            if fits(x | g, start | count, PACK):
+                a, b, c, d = _update_rows(source, shape, shared, memory, W, G, S, PACK)
+            else:
+                a, b, c, d = _update_rows(source, shape, shared, memory, W, G, S, 1)
+            slope, lengths, weights, skipped = slope + a, lengths + b, weights + c, skipped + d
+            rows, at, start = (
+                rows - THREADS // lanes,
+                at + THREADS // lanes,
+                start + THREADS // lanes * count,
+            )
+        _write_tally(partials, (slope, lengths, weights, tl.where(counts, skipped, 0.0)))

@@ -26,8 +26,13 @@ def options_of(name: str) -> dict[str, Any]:
 
 def constants(weights: str, gradients: str, state: str) -> dict[str, Any]:
     """They depend only on dtypes, never on shapes."""
-    types = [getattr(tl, name) for name in (weights, gradients, state)]
-    return {"W": types[0], "G": types[1], "PACK": 128 // max(t.primitive_bitwidth for t in types)}
+    types = [
+        getattr(tl, name.replace("float8_e4m3fn", "float8e4nv"))
+        for name in (weights, gradients, state)
+    ]
+    return dict(zip("WGS", types, strict=True)) | {
+        "PACK": 128 // max(t.primitive_bitwidth for t in types)
+    }
 
 
 def bind(name: str, known: Mapping[str, Any]) -> Callable[[int, Tensor], None]:
@@ -36,7 +41,15 @@ def bind(name: str, known: Mapping[str, Any]) -> Callable[[int, Tensor], None]:
     args = [known[arg] for arg in kernel.arg_names if arg != "table"]
     takes_table = kernel.arg_names[0] == "table"
 
+    compiled = None
+
     def launch(blocks: int, table: Tensor) -> None:
-        kernel[(blocks,)](*[table] * takes_table, *args, **options)
+        """Only the table changes, so later calls skip the search for a compiled kernel."""
+        nonlocal compiled
+        given = [table, *args] if takes_table else args
+        if compiled is None:  # as it stays in the interpreter
+            compiled = kernel[(blocks,)](*given, **options)
+        else:
+            compiled[(blocks, 1, 1)](*given)
 
     return launch

@@ -1,4 +1,4 @@
-"""Rounding and random bits: csrc/numeric.h."""
+"""Limits and random bits: csrc/numeric.h."""
 
 import triton
 import triton.language as tl
@@ -30,50 +30,17 @@ def square_root(value: tensor) -> tensor:
 
 @triton.jit
 def inverse_sqrt(value: tensor) -> tensor:
-    """On a GPU, tl.rsqrt flushes subnormals, so they are moved into range first."""
+    """Anything below the least normal number counts as that. tl.rsqrt would flush it on a GPU."""
     if value.dtype == tl.float64:
-        return 1 / tl.sqrt(value)
+        return 1 / tl.sqrt(tl.maximum(value, tl.full((), 2.0**-1022, tl.float64)))
     else:
-        lift = tl.where(value < 2.0**-100, 2.0**24, 1.0)
-        return tl.rsqrt(value * lift * lift) * lift
+        return tl.rsqrt(tl.maximum(value, tl.full((), 2.0**-126, tl.float32)))
 
 
 @triton.jit
 def saturate(value: tensor, limit: tl.constexpr) -> tensor:
     top = tl.full((), limit, value.dtype)
     return tl.maximum(tl.minimum(value, top, tl.PropagateNan.ALL), -top, tl.PropagateNan.ALL)
-
-
-@triton.jit
-def saturate_for(value: tensor, T: tl.constexpr) -> tensor:
-    """Keeps `value` finite in type T."""
-    if tl.float64 == T:
-        return saturate(value, 1.7976931348623157e308)
-    elif tl.float32 == T:
-        return saturate(value, 3.4028234663852886e38)
-    elif tl.bfloat16 == T:
-        return saturate(value, 3.3895313892515355e38)
-    else:
-        return saturate(value, 65504.0)
-
-
-@triton.jit
-def round_to(value: tensor, noise: tensor, T: tl.constexpr) -> tensor:
-    """Stochastic rounding, with 16 bits of noise."""
-    if tl.bfloat16 == T:
-        bits = (value.to(tl.uint32, bitcast=True) + noise) >> 16
-        return bits.to(tl.uint16).to(T, bitcast=True)
-    elif tl.float16 == T:
-        magnitude = tl.abs(value)
-        lifted = (magnitude + 2.0**-14).to(tl.uint32, bitcast=True) - (1 << 23)
-        body = tl.where(magnitude < 2.0**-14, lifted, magnitude.to(tl.uint32, bitcast=True))
-        rounded = (body - (112 << 23) + (noise >> 3)) >> 13
-        sign = value.to(tl.uint32, bitcast=True) >> 16 & 0x8000
-        return (
-            (tl.where(rounded < 0x7FFF, rounded, 0x7FFF) | sign).to(tl.uint16).to(T, bitcast=True)
-        )
-    else:
-        return value
 
 
 @triton.jit

@@ -23,6 +23,7 @@ ENTRY = tl.constexpr(len(records.Entry._fields))
 OFFSET, ROWS, WIDTH, FIRST_TILE, CHUNKS, LANES, FIRST_ROW, FIRST_RANGE = offsets(
     records.Entry._fields, "offset rows width first_tile chunks lanes first_row first_range"
 )
+TILE_ROWS, ELEMENTS, SEGMENT = offsets(records.Entry._fields, "tile_rows elements segment")
 GROUP, ORDINAL, FIRST_INDEX, POSITION, WINDOW, CHANNELS, POSITIONS = offsets(
     records.Entry._fields, "group ordinal first_index position window channels positions"
 )
@@ -37,7 +38,7 @@ def find_tile(entries: tensor, owners: tensor) -> tuple[tensor, ...]:
     entry = entries + owner * ENTRY
     local = (tl.program_id(0) - tl.load(entry + FIRST_TILE)).to(tl.int32)
     chunks, width = tl.load(entry + CHUNKS).to(tl.int32), tl.load(entry + WIDTH)
-    most = THREADS // tl.load(entry + LANES).to(tl.int32)
+    most = tl.load(entry + TILE_ROWS).to(tl.int32)
     row = (local // tl.maximum(chunks, 1)).to(tl.int64) * most
     within = (local % tl.maximum(chunks, 1)).to(tl.int64) * TILE
     rows = tl.minimum(most, tl.load(entry + ROWS) - row).to(tl.int32)

@@ -12,14 +12,22 @@ from ..flat.table import Table
 from ..flat.tiling import Rows, ceil_div
 from ..records import AdaCNArgs, AdaCNGroup, AdaCNSettings, AdaCNStep, AdaCNTotals
 
+
+def _squared(weights: torch.dtype, choice: torch.dtype | None) -> torch.dtype:
+    """A square spans twice the exponents."""
+    return torch.float8_e5m2 if choice == torch.float8_e4m3fn else chosen(weights, choice)
+
+
 BUFFERS = (
     Buffer("exp_avg", Per.ELEMENT, chosen, ANY),
-    Buffer("exp_avg_sq", Per.ELEMENT, chosen, SQUARE),
+    Buffer("exp_avg_sq", Per.ELEMENT, _squared, SQUARE),
     Buffer("curvature", Per.ELEMENT, chosen, ANY),
     Buffer("last_scale", Per.SEGMENT, wide, SQUARE),
     Buffer("last_slope", Per.SEGMENT, wide, ANY),
+    Buffer("grad_rms", Per.SEGMENT, wide, SQUARE),
     Buffer("step", Per.TENSOR, float64, COUNTER),
     Buffer("last_norm_sq", Per.TENSOR, float64, SQUARE),
+    Buffer("weight_unit", Per.TENSOR, float64, SQUARE),
     Buffer("skipped", Per.TENSOR, float64, COUNTER),
 )
 
@@ -46,6 +54,7 @@ class AdaCNBucket(Bucket[AdaCNArgs]):
             global_scope=int(global_scope),
             partials=self._scalars(tiling.tiles, records.ADACN_TALLY_SIZE),
             sums=self._scalars(ranges, records.ADACN_TALLY_SIZE),
+            secants=self._scalars(ranges, records.ADACN_TALLY_SIZE),
             totals=self._scalars(len(AdaCNTotals._fields)),
             constants=torch.zeros(
                 count * len(AdaCNStep._fields), dtype=wide(self.dtype), device=self.device

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 import torch.distributed as dist
@@ -11,19 +11,26 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import backends
-from ..flat import checkpoint, ranks
+from ..backends import BackendName
+from ..flat import checkpoint, ranks, rates
 from ..flat.bucket import bind
-from ..flat.optimizer import FlatOptimizer
-from ..flat.options import DECAY_RATE, NON_NEGATIVE, POSITIVE, Group, common, flag, number_or_tensor
+from ..flat.optimizer import FlatOptimizer, eager
+from ..flat.options import POSITIVE, Group, common, number_or_tensor
 from ..flat.schema import Schema
 from ..flat.sharding import cuts_rows
 from ..flat.slots import Slot, fingerprint
 from ..records import AdaCNGroup, AdaCNSettings, Value
+from . import options
 from .bucket import BUFFERS, AdaCNBucket
+from .diagnostics import diagnose
 from .in_backward import NO_SCALER, InBackward, Stepper, take_over
+from .options import DEFAULTS, PaperOptions, Scope, StateDtype, Units
 from .passes import Plan, take_step
 
-SCOPES = ("row", "tensor", "global")
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
 
 
 class AdaCN(FlatOptimizer[AdaCNBucket]):
@@ -31,21 +38,25 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
 
     Args:
         params: tensors, (name, tensor) pairs, or groups, as for any `torch.optim` optimizer.
-        lr: the step size. It is on the scale of SGD's, far above AdamW's.
+        lr: the step size: 1 by default, and 0.02 to fine-tune. It is not on AdamW's scale.
         betas: decay rates of the averages of the gradient and of the squared curvature.
-        eps: damps the secant update. The paper uses 1e-8.
+        eps: damps the secant update.
         rho: the weight of the cubic term.
-        theta: the least curvature. Where curvature stays there, AdaCN is momentum SGD.
-        weight_decay: an L2 penalty, or AdamW's kind with `decoupled_weight_decay`.
+        theta: the least curvature.
+        weight_decay: AdamW's kind, or an L2 penalty with `decoupled_weight_decay=False`.
+        units: "relative" measures gradients against their row's size, and steps against their
+            tensor's. "absolute" takes both as they are; its defaults are `lr=0.2`,
+            `betas=(0.9, 0.999)`, `eps=1e-6` and L2 decay. By default, relative in "row" scope.
         scope: what shares one secant equation: each "row" (slice along dim 0), each "tensor", or,
             as in the paper, everything ("global").
         maximize: climb instead of descending.
         max_grad_norm: clips the model-wide gradient norm, without changing `p.grad`.
-        state_dtype: `torch.bfloat16` halves the state. By default it is float32 or wider.
+        state_dtype: "bfloat16" or "float8_e4m3fn" cuts the state from 12 bytes a parameter to 6
+            or 3. By default it is float32 or wider.
         backend: "auto", "cuda", "triton", "cpu" or "reference".
     """
 
-    FORMAT = checkpoint.Format("AdaCN")
+    FORMAT = checkpoint.Format("AdaCN", (options.add_units,))
     SKIP_MESSAGE = (
         "AdaCN has skipped {} segment updates because their gradients held NaN or inf, or a "
         "hyperparameter in a tensor was out of range; see optimizer.skipped"
@@ -56,27 +67,24 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
     def __init__(
         self,
         params: ParamsT,
-        lr: Value = 0.2,
-        betas: tuple[Value, Value] = (0.9, 0.999),
-        eps: float = 1e-6,
+        lr: Value | None = None,
+        betas: tuple[Value, Value] | None = None,
+        eps: float | None = None,
         rho: Value = 5.0,
         theta: float = 1.0,
         weight_decay: float = 0.0,
         *,
-        scope: str = "row",
-        decoupled_weight_decay: bool = False,
+        units: Units | None = None,
+        scope: Scope = "row",
+        decoupled_weight_decay: bool | None = None,
         maximize: bool = False,
         max_grad_norm: float | None = None,
-        state_dtype: torch.dtype | None = None,
-        backend: str = "auto",
+        state_dtype: StateDtype | None = None,
+        backend: BackendName = "auto",
     ) -> None:
-        if scope not in SCOPES:
-            raise ValueError(f"scope must be one of {SCOPES}, not {scope!r}")
-        if state_dtype not in (None, torch.float32, torch.bfloat16):
-            raise ValueError(
-                f"state_dtype must be None, torch.float32 or torch.bfloat16, not {state_dtype}; "
-                "float16 has too little range for squared curvature"
-            )
+        options.choice("scope", scope, Scope)
+        units = units or ("relative" if scope == "row" else "absolute")
+        options.choice("units", units, Units)
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -84,15 +92,32 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
             "rho": rho,
             "theta": theta,
             "weight_decay": weight_decay,
+            "units": units,
             "scope": scope,
             "decoupled_weight_decay": decoupled_weight_decay,
             "maximize": maximize,
             "max_grad_norm": max_grad_norm,
         }
-        super().__init__(params, defaults, backend, scope=scope, state_dtype=state_dtype)
+        unset = [name for name in DEFAULTS[units] if defaults[name] is None]
+        defaults |= {name: DEFAULTS[units][name] for name in unset}
+        dtype = options.parse_state_dtype(state_dtype)
+        super().__init__(params, defaults, backend, scope=scope, state_dtype=dtype, unset=unset)
+        if units == "relative":
+            advice = "Use lr=1 from scratch, and 0.02 to fine-tune"
+            rates.warn_if_small(self.param_groups, options.FOREIGN_LR, advice)
 
-    @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    @classmethod
+    def paper(cls, params: ParamsT, **given: "Unpack[PaperOptions]") -> "AdaCN":
+        """Algorithm 1 of the paper: absolute units, `scope="global"` and `eps=1e-8`."""
+        chosen: PaperOptions = {"scope": "global", "eps": 1e-8, **given}
+        return cls(params, units="absolute", **chosen)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], T]) -> T: ...
+    @eager
+    def step(self, closure: Callable[[], T] | None = None) -> T | None:
         """Updates every parameter that has a gradient. Returns the closure's result, if any."""
         loss = None
         if closure is not None:
@@ -133,6 +158,20 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
         take_over(self._params())
         hooks.hook(self._params())
         return hooks
+
+    def diagnostics(self) -> dict[str, Tensor]:
+        """What the last step did, as tensors on the device. With shards, every rank must call it.
+
+        `curved_share` is the share of weights whose curvature shortens their step by a fifth or
+        more, `step_size` the norm of the step over that of the weights, and `skipped` a count.
+        """
+        self._sync()
+        return diagnose(self._buckets, self.param_groups) | {"skipped": self.skipped}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        units = self.defaults["units"] = self.param_groups[0]["units"]  # for groups added later
+        self.defaults |= {name: DEFAULTS[units][name] for name in self._fixed.get("unset", ())}
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -194,28 +233,16 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
             number_or_tensor("max_grad_norm", clip, POSITIVE)
             if self._in_backward:
                 raise ValueError("max_grad_norm cannot be used with step_in_backward()")
-        records = []
-        for group in groups:
-            betas = group["betas"]
-            if not isinstance(betas, Sequence) or len(betas) != 2:
-                raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
-            records.append(
-                AdaCNGroup(
-                    number_or_tensor("lr", group["lr"], NON_NEGATIVE),
-                    number_or_tensor("betas[0]", betas[0], DECAY_RATE),
-                    number_or_tensor("betas[1]", betas[1], DECAY_RATE),
-                    number_or_tensor("eps", group["eps"], NON_NEGATIVE),
-                    number_or_tensor("rho", group["rho"], NON_NEGATIVE),
-                    number_or_tensor("theta", group["theta"], POSITIVE),
-                    number_or_tensor("weight_decay", group["weight_decay"], NON_NEGATIVE),
-                    flag("decoupled_weight_decay", group["decoupled_weight_decay"]),
-                    flag("maximize", group["maximize"]),
-                )
-            )
-        return records
+        options.check_units(common(groups, "units"), scope, self._fixed["state_dtype"])
+        return list(map(options.record_of, groups))
 
     def _common_options(self) -> Iterable[str]:
-        return "scope", "max_grad_norm", *(["eps"] if self._fixed["scope"] == "global" else [])
+        return (
+            "units",
+            "scope",
+            "max_grad_norm",
+            *(["eps"] if self._fixed["scope"] == "global" else []),
+        )
 
     def _check_slot(self, slot: Slot) -> None:
         if slot.dtype == torch.float64 and self._fixed["state_dtype"]:
@@ -223,7 +250,7 @@ class AdaCN(FlatOptimizer[AdaCNBucket]):
         if self._fixed["scope"] == "row" and cuts_rows(slot.param):
             raise ValueError(
                 f"parameter {slot.ordinal} is sharded along a dimension other than 0, which cuts "
-                "its rows; use scope='tensor'"
+                "its rows; use scope='tensor', which has absolute units and needs its own lr"
             )
 
     def _schema(self) -> Schema:

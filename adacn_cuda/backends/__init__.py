@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 
@@ -12,6 +13,7 @@ from .interface import Backend, Job, Launch, Unavailable
 __all__ = [
     "LOADERS",
     "Backend",
+    "BackendName",
     "Job",
     "Launch",
     "Unavailable",
@@ -20,6 +22,7 @@ __all__ = [
     "preferences",
 ]
 
+BackendName = Literal["auto", "cuda", "triton", "cpu", "reference"]
 LOADERS: dict[str, Callable[[torch.device], Backend]] = {
     "cuda": native.load_cuda,
     "triton": triton.load,

@@ -12,7 +12,11 @@ from .interface import Backend, Job, Launch, Unavailable, dtype_name
 def arguments(job: Job[Any]) -> dict[str, Any]:
     """The job's arguments by name, but for the table."""
     types = job.dtype, job.table.gradient_dtype, job.state_dtype
-    return job.args._asdict() | _kernels().constants(*map(dtype_name, types))
+    args = {  # as bytes, since Triton takes 8-bit floats only on some GPUs
+        name: value.view(torch.uint8) if getattr(value, "itemsize", 0) == 1 else value
+        for name, value in job.args._asdict().items()
+    }
+    return args | _kernels().constants(*map(dtype_name, types))
 
 
 def _kernels() -> Any:

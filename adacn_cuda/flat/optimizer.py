@@ -1,7 +1,7 @@
 """What both optimizers share: keeping flat buffers in step with groups, parameters and state."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -21,6 +21,12 @@ from .slots import Slot, check_no_overlap, describe
 from .state import State
 
 B = TypeVar("B", bound=Bucket[Any])
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def eager(method: F) -> F:
+    """Keeps torch.compile out of a method, and keeps its type."""
+    return torch.compiler.disable(method)
 
 
 class FlatOptimizer(Optimizer, Generic[B]):
@@ -173,6 +179,14 @@ class FlatOptimizer(Optimizer, Generic[B]):
             self.register_load_state_dict_post_hook(adopt, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def __repr__(self) -> str:
+        used = dict.fromkeys(bucket.backend.name for bucket in self._buckets)
+        return (
+            super()
+            .__repr__()
+            .replace("(", f"(\nbackend: {'+'.join(used) or self._fixed['backend']}", 1)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync()

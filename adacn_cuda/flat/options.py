@@ -46,6 +46,7 @@ FOREIGN = frozenset(
         "seed",
         "state_dtype",
         "theta",
+        "units",
         "wd",
     ]
 )

@@ -1,6 +1,7 @@
 """The state that an optimizer keeps for each parameter: its buffers, and what they may hold."""
 
 import enum
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -91,9 +92,15 @@ class Schema:
             if part.is_meta or not part.numel():
                 continue
             dtype = self.dtype(buffer, param.dtype)
+            part = part.half() if part.itemsize == 1 else part  # which has no aminmax
             for end in torch.stack(part.aminmax()).tolist() if part.ndim else [part.item()]:
-                if not (abs(end) <= torch.finfo(dtype).max and buffer.rule.holds(end)):
+                if not (math.isfinite(end) and buffer.rule.holds(end)):
                     raise ValueError(
                         f"{what} is damaged: its {buffer.name!r} holds {end}, and must be "
-                        f"{buffer.rule.wording} in {dtype}. Load an earlier checkpoint"
+                        f"{buffer.rule.wording}. Load an earlier checkpoint"
+                    )
+                if abs(end) > torch.finfo(dtype).max:
+                    raise ValueError(
+                        f"{what} does not fit: its {buffer.name!r} holds {end}, beyond {dtype}. "
+                        "Use the dtype and state_dtype that it was saved with"
                     )

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from ..records import THREADS, TILE, Entry, Range
+from ..records import NARROW_ROW, THREADS, TILE, Entry, Range
 from .sharding import first_index
 from .slots import Slot
 
 ALIGNMENT = 16  # elements: a cache line of float32
+LARGE = 2**19  # elements of a tensor for each round of its tiles
+ROUNDS = 4
 
 
 class Rows(NamedTuple):
@@ -32,16 +34,26 @@ def _divisor(value: int) -> tuple[int, int, int]:
 
 
 def _lanes(width: int, dtype: torch.dtype) -> int:
-    """The fewest threads whose registers hold a row, but enough to fill a 32-byte sector."""
-    held = 4 if dtype == torch.float64 else TILE // THREADS
-    needed = max(ceil_div(width, held), 2 if width * dtype.itemsize > 16 else 1)
-    return min(1 << (needed - 1).bit_length(), THREADS)
+    """The fewest threads whose registers hold a row."""
+    held = 4 if dtype == torch.float64 or width <= NARROW_ROW else TILE // THREADS
+    return min(1 << (max(ceil_div(width, held), 1) - 1).bit_length(), THREADS)
 
 
-def _tiles(rows: Rows, lanes: int) -> int:
+def _tile_rows(rows: Rows, lanes: int) -> int:
+    """A block takes several rounds of rows where there is work enough to share its start-up."""
+    if rows.split:
+        return 1
+    if rows.width <= NARROW_ROW:
+        rounds = TILE // THREADS // min(max(rows.width, 1), 4)
+    else:
+        rounds = min(max(rows.count * rows.width // LARGE, 1), ROUNDS) if rows.width <= TILE else 1
+    return THREADS // lanes * rounds
+
+
+def _tiles(rows: Rows, tile_rows: int) -> int:
     if rows.split or not rows.width:
         return rows.count * ceil_div(rows.width, TILE)
-    return ceil_div(rows.count, THREADS // lanes)
+    return ceil_div(rows.count, tile_rows)
 
 
 class Tiling:
@@ -54,7 +66,8 @@ class Tiling:
             THREADS if r.split else _lanes(r.width, slot.dtype)
             for slot, r in zip(slots, rows, strict=True)
         ]
-        counts = list(map(_tiles, rows, lanes))
+        tile_rows = list(map(_tile_rows, rows, lanes))
+        counts = list(map(_tiles, rows, tile_rows))
         order = sorted(range(len(slots)), key=lambda i: not rows[i].split)
         self.owners = torch.tensor(order, dtype=torch.int32, device="cpu").repeat_interleave(
             torch.tensor([counts[i] for i in order], device="cpu")
@@ -86,12 +99,15 @@ class Tiling:
                     first_tiles[i],
                     chunks,
                     lanes[i],
+                    tile_rows[i],
                     self.rows,
                     first_range,
                     place_of[slot.group],
                     slot.ordinal,
                     first_index(slot.param),
                     slot.position,
+                    slot.param.numel(),
+                    slot.param.numel() if r.whole else r.width,
                     window,
                 )
             )

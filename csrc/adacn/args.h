@@ -12,11 +12,11 @@ struct Settings {
   FIELDS(double grad_scale, found_inf, max_grad_norm;)
 };
 struct Group {
-  FIELDS(double lr, beta1, beta2, eps, rho, theta, weight_decay, decoupled, maximize;)
+  FIELDS(double lr, beta1, beta2, eps, rho, theta, weight_decay, decoupled, maximize, relative;)
 };
 // Over the tensors that have a gradient. After the norm pass, `dot` is g.g.
 struct Totals {
-  FIELDS(double dot, fourth, slope, last_norm_sq;)
+  FIELDS(double dot, fourth, grad_size, slope, last_norm_sq;)
 };
 // Tiles to be summed. Range i < tensors covers tensor i; each later one covers a long row.
 struct Range {
@@ -27,11 +27,12 @@ struct Args : Tiling {
   FIELDS(const Range* ranges;
          int64_t range_count, global_scope;
          double *partials, *sums;
+         double* secants;  // what `sums` held before the last reduction
          Totals* totals;
          void* constants;                         // per tensor: its Step
          void *exp_avg, *exp_avg_sq, *curvature;  // per element
-         void *last_scale, *last_slope;           // per segment
-         double *step, *last_norm_sq, *skipped;)  // per tensor
+         void *last_scale, *last_slope, *grad_rms;  // per segment
+         double *step, *last_norm_sq, *weight_unit, *skipped;)  // per tensor
 
   KERNEL_FN const Settings& settings() const {
     return *reinterpret_cast<const Settings*>(table + 2 * tensors);
@@ -40,6 +41,31 @@ struct Args : Tiling {
     return reinterpret_cast<const Group*>(&settings() + 1)[entries[tensor].group];
   }
   KERNEL_FN bool moves(int64_t tensor) const { return active(tensor) && settings().found_inf == 0; }
+
+  template <class A>
+  KERNEL_FN Memory<A> memory(int64_t segment) const {
+    return {static_cast<A*>(last_scale)[segment], static_cast<A*>(last_slope)[segment],
+            static_cast<A*>(grad_rms)[segment]};
+  }
+  template <class A>
+  KERNEL_FN void keep(int64_t segment, const Memory<A>& memory) const {
+    static_cast<A*>(last_scale)[segment] = memory.last_scale;
+    static_cast<A*>(last_slope)[segment] = memory.last_slope;
+    static_cast<A*>(grad_rms)[segment] = memory.grad_rms;
+  }
+
+  // A segment that spans tiles, from the dot pass's sums.
+  template <class A>
+  KERNEL_FN Segment<A> solve(const Step<A>& step, const double* dots,
+                             const Memory<A>& memory) const {
+    Secant<A> secant;
+    UNROLL for (int k = 0; k < secant.kSize; ++k) secant.at[k] = dots[k];
+    if (global_scope) {
+      secant.at[kDot] = totals->dot - totals->slope, secant.at[kFourth] = totals->fourth;
+      secant.at[kGradSize] = totals->grad_size * 0;
+    }
+    return Segment<A>::solve(step, secant, global_scope ? 0 : memory.last_slope, memory.grad_rms);
+  }
 };
 
 // One tile, with its operands typed and its element functions bound.
@@ -50,11 +76,14 @@ struct Work : Tile {
   const Entry& entry;
   const Step<A> step;
   const Order& order;  // a copy would cost registers that the update cannot spare
+  const bool channels_last;
   W* const x;
   const G* const g;
-  S *const m, *const v, *const b;
+  S* const m;
+  Squared<S>* const v;
+  S* const b;
   const A shift;
-  const uint32_t key, first_index;
+  const uint32_t key;  // of the rounding noise, at the logical index 0 of this shard
 
   KERNEL_FN Work(const Args& a, const Tile& tile)
       : Tile(tile),
@@ -62,22 +91,17 @@ struct Work : Tile {
         entry(a.entries[tensor]),
         step(static_cast<const Step<A>*>(a.constants)[tensor]),
         order(entry),
+        channels_last(entry.channels != 1),
         x(a.pointer<W>(0, tensor)),
         g(a.pointer<G>(1, tensor)),
         m(static_cast<S*>(a.exp_avg) + entry.offset),
-        v(static_cast<S*>(a.exp_avg_sq) + entry.offset),
+        v(static_cast<Squared<S>*>(a.exp_avg_sq) + entry.offset),
         b(static_cast<S*>(a.curvature) + entry.offset),
-        shift(step.half_rho *
-              std::sqrt(A(a.global_scope ? a.totals->last_norm_sq : a.last_norm_sq[tensor]))),
-        key(random_bits(random_bits(0, entry.ordinal), int64_t(a.step[tensor]))),
-        first_index(entry.first_index) {}
+        shift(a.global_scope ? step.shift * std::sqrt(A(a.totals->last_norm_sq)) : step.shift),
+        key(weyl(random_bits(random_bits(0, entry.ordinal), int64_t(a.step[tensor])),
+                 entry.first_index)) {}
 
-  KERNEL_FN A& last_scale(int r) const {
-    return static_cast<A*>(args.last_scale)[entry.first_row + row + r];
-  }
-  KERNEL_FN A& last_slope(int r) const {
-    return static_cast<A*>(args.last_slope)[entry.first_row + row + r];
-  }
+  KERNEL_FN int64_t segment(int r) const { return entry.first_row + row + r; }
   KERNEL_FN Slice row_slice(int r) const {
     return {slice.start + int64_t(r) * slice.count, slice.count};
   }
@@ -85,19 +109,15 @@ struct Work : Tile {
   // The weights, if the gradient depends on them.
   KERNEL_FN const W* decayed() const { return step.decay == 0 ? nullptr : x; }
 
-  // A split row, from the sums of the dot pass.
-  KERNEL_FN Segment<A> split_segment() const {
-    const double* sums = args.sums + (entry.first_range + row) * kTallySize;
-    const Totals all =
-        args.global_scope ? *args.totals : Totals{sums[kDot], sums[kFourth], last_slope(0)};
-    return Segment<A>::solve(all.dot - all.slope, all.fourth, step.eps);
+  KERNEL_FN Segment<A> split_segment(const Memory<A>& memory) const {
+    return args.solve(step, args.sums + (entry.first_range + row) * kTallySize, memory);
   }
   // A skipped segment is counted by the tile that it starts in.
   KERNEL_FN bool starts_row() const { return slice.start == row * entry.width; }
 
   template <class I>
-  KERNEL_FN auto noise(Slice part, I i) const {
-    return random_bits(key, first_index + order.logical(part.start, i));
+  KERNEL_FN auto seed(I logical) const {
+    return key + logical * kWeylStep;
   }
 };
 

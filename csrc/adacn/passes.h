@@ -17,7 +17,7 @@ struct Norm {
     Squares squares;
     if (args.active(tile.tensor)) {
       const auto add = [](auto, auto& sum, auto raw) {
-        const auto g = convert<double>(finite_or_zero(widen(raw)));
+        const auto g = convert<double>(finite_or_zero(raw));
         sum.add(0, g * g);
       };
       const Slice all{tile.slice.start, tile.rows * tile.slice.count};
@@ -52,20 +52,32 @@ struct Prepare {
       }
       if (!usable(settings, group)) factor = NAN;  // which skips every segment, and counts it
       const double k = args.step[tensor] + 1;
-      const double scale =  // eq. 15
-          group.lr * std::sqrt(1 - std::pow(group.beta2, k)) / (1 - std::pow(group.beta1, k));
-      static_cast<Step<A>*>(args.constants)[tensor] = {
-          A(factor),
-          A(group.decoupled ? 0 : group.weight_decay),
-          A(group.decoupled ? group.lr * group.weight_decay : 0),
-          A(group.beta1),
-          A(1 - group.beta1),
-          A(group.beta2),
-          A(1 - group.beta2),
-          A(group.eps),
-          A(group.rho / 2),
-          A(group.theta),
-          A(scale)};
+      const double unbias = 1 - std::pow(group.beta1, k), half_rho = group.rho / 2;
+      const Entry& entry = args.entries[tensor];
+      Step<A> step{};
+      step.grad_factor = factor;
+      step.decay = group.decoupled ? 0 : group.weight_decay;
+      step.beta1 = group.beta1, step.rest1 = 1 - group.beta1;
+      step.beta2 = group.beta2, step.rest2 = 1 - group.beta2;
+      step.eps = group.eps, step.theta = group.theta;
+      step.shift = A(half_rho) * (args.global_scope ? 1 : std::sqrt(A(args.last_norm_sq[tensor])));
+      step.scale = group.lr * std::sqrt(1 - std::pow(group.beta2, k)) / unbias;  // eq. 15
+      step.share = 1.0 / larger(entry.segment, 1);
+      const double decay = group.decoupled ? group.weight_decay : 0;
+      if (group.relative) {
+        const double unit = larger(args.weight_unit[tensor], kLeastUnit);
+        const double full_shift = half_rho * group.lr * std::sqrt(double(entry.elements));
+        if (k == 1) step.shift = smaller(full_shift, kCurvatureLimit);
+        step.theta = larger(group.theta, std::sqrt(full_shift) / 4);
+        step.rms_rest = (1 - kRmsDecay) / (1 - std::pow(kRmsDecay, k));
+        step.of_moment = unit * (1 - kFreshShare);
+        step.of_gradient = unit * kFreshShare * unbias;
+        step.of_weight = kLeastUnit * decay * unbias;
+      } else {
+        step.of_moment = 1;
+        step.shrink = group.lr * decay;
+      }
+      static_cast<Step<A>*>(args.constants)[tensor] = step;
     });
   }
 };
@@ -79,9 +91,9 @@ struct Dot {
     Secant<Wide<W>> sums;
     if (args.moves(tile.tensor)) {
       const Work<W, G, S> work(args, tile);
-      const auto scale = work.last_scale(0);
+      const auto scale = args.memory<Wide<W>>(work.segment(0)).last_scale;
       const auto add = [&](auto, auto& partial, auto x, auto g, auto m, auto v) {
-        add_secant(work.step, displacement(scale, m, v), partial, x, g);
+        add_secant(work.step, partial, displacement(rate(scale, v), m), work.step.gradient(g, x));
       };
       sums = block.reduce(block.template map<Secant<Wide<W>>>(tile.slice, add, work.decayed(),
                                                               work.g, in(work.m), in(work.v)));
@@ -95,9 +107,12 @@ struct Reduce {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
     const Range range = args.ranges[block.index];
-    const auto sums = combine_tallies<Tally<double, 3>, kTallySize>(
+    const auto sums = combine_tallies<Tally<double, kTallySize>, kTallySize>(
         block, args.partials + range.first_tile * kTallySize, range.tiles);
-    if (block.leads()) sums.write(args.sums + block.index * kTallySize);
+    if (!block.leads()) return;
+    const int64_t at = block.index * kTallySize;
+    for (int k = 0; k < kTallySize; ++k) args.secants[at + k] = args.sums[at + k];
+    sums.write(args.sums + at);
   }
 };
 
@@ -106,18 +121,20 @@ template <class A>
 struct Total {
   template <class Block>
   static KERNEL_FN void run(Block& block, const Args& args) {
-    Tally<double, 4> sums;
+    Tally<double, 5> sums;
     block.each(args.tensors, [&](int64_t tensor) {
       if (!args.active(tensor)) return;
       sums.add(0, args.sums[tensor * kTallySize + kDot]);
       if (!args.global_scope) return;
       sums.add(1, args.sums[tensor * kTallySize + kFourth]);
-      sums.add(2, static_cast<const A*>(args.last_slope)[args.entries[tensor].first_row]);
-      sums.add(3, args.last_norm_sq[tensor]);
+      sums.add(2, args.sums[tensor * kTallySize + kGradSize]);
+      sums.add(3, static_cast<const A*>(args.last_slope)[args.entries[tensor].first_row]);
+      sums.add(4, args.last_norm_sq[tensor]);
     });
     sums = block.reduce(sums);
-    const double last_norm_sq = smaller(sums.at[3], kCurvatureLimit * kCurvatureLimit);
-    if (block.leads()) *args.totals = {sums.at[0], sums.at[1], sums.at[2], last_norm_sq};
+    const double last_norm_sq = smaller(sums.at[4], kCurvatureLimit * kCurvatureLimit);
+    if (block.leads())
+      *args.totals = {sums.at[0], sums.at[1], sums.at[2], sums.at[3], last_norm_sq};
   }
 };
 
@@ -146,12 +163,18 @@ struct Commit {
       double skipped = sums[kSkipped];
       if (entry.chunks && range >= entry.first_range) {  // this range is one split segment
         const int64_t row = entry.first_row + range - entry.first_range;
-        remember(static_cast<A*>(args.last_scale)[row], static_cast<A*>(args.last_slope)[row],
-                 skipped > 0, static_cast<const Step<A>*>(args.constants)[tensor].scale,
-                 A(sums[kSlope]));
+        const auto& step = static_cast<const Step<A>*>(args.constants)[tensor];
+        const Memory<A> old = args.memory<A>(row);
+        const Segment<A> segment = args.solve(step, args.secants + range * kTallySize, old);
+        args.keep(row, segment.remember(step, A(sums[kSlope]), old.grad_rms));
         skipped = skipped > 0;  // each rank that holds a part of it has counted it
       }
       if (range != tensor) return;
+      if (args.group(tensor).relative && args.weight_unit[tensor] == 0 && skipped == 0) {
+        const double rms = finite_or_zero(std::sqrt(sums[kWeights] / entry.elements));
+        const bool vector = entry.first_range == tensor;
+        args.weight_unit[tensor] = larger(vector ? smaller(rms, kMostVectorUnit) : rms, kLeastUnit);
+      }
       args.step[tensor] += 1;
       args.last_norm_sq[tensor] = smaller(sums[kSquares], kCurvatureLimit * kCurvatureLimit);
       args.skipped[tensor] += skipped;

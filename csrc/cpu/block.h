@@ -47,25 +47,36 @@ struct Block {
   Result map(Slice slice, F visit, Operands... operands) const {
     using Value = typename Result::Value;
     constexpr int kCount = kVectorBytes / kWidest<Value, Element<Operands>...>;
-    using Sums = typename Result::template Of<Vector<Value, kCount>>;
-    constexpr auto kLane = iota(std::make_integer_sequence<int, kCount>());
+    typename Result::template Of<Vector<Value, kCount>> sums;
+    sweep(sums, slice, visit, operands...);
+    return folded<Result>(sums);
+  }
 
-    const auto step = [&](Sums& sums, int i, int count) {
+  // The same, into a tally of vectors.
+  template <class Sums, class F, class... Operands>
+  static void sweep(Sums& sums, Slice slice, F visit, Operands... operands) {
+    using Value = Scalar<typename Sums::Value>;
+    constexpr int kCount = Lanes<typename Sums::Value>::kCount;
+    constexpr auto kLane = iota(std::make_integer_sequence<int, kCount>());
+    const auto step = [&](Sums& into, int i, int count) {
       [&](auto... held) {
-        visit(kLane + i, sums, held.value...);
+        visit(kLane + i, into, held.value...);
         (held.write(count), ...);
       }(Held<kCount, Element<Operands>>(operands, slice.start + i, count)...);
     };
-    Sums sums;
     int i = 0;
     for (; i + kCount <= slice.count; i += kCount) step(sums, i, kCount);
     if (const int rest = slice.count - i) {
       Sums more = sums;
       step(more, i, rest);
-      UNROLL for (int k = 0; k < Result::kSize; ++k) {
+      UNROLL for (int k = 0; k < Sums::kSize; ++k) {
         sums.at[k] = convert<Value>(kLane) < Value(rest) ? more.at[k] : sums.at[k];
       }
     }
+  }
+
+  template <class Result, class Sums>
+  static Result folded(const Sums& sums) {
     Result result;
     UNROLL for (int k = 0; k < Result::kSize; ++k) {
       result.at[k] = fold(sums.at[k], [k](auto a, auto b) { return Result::combine(k, a, b); });

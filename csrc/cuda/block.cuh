@@ -7,12 +7,36 @@ namespace fused::cuda {
 
 constexpr int kWarp = 32;
 
-// An operand of Block::map, loaded on construction.
-template <class T, class Span>
-struct Held : Fragment<T, Span> {
+KERNEL_FN int exponent_of(int power_of_two) {
+#ifdef __CUDACC__
+  return 31 - __clz(power_of_two);
+#else
+  return __builtin_ctz(power_of_two);
+#endif
+}
+
+// An operand of Block::map.
+template <class Operand, class Span>
+struct Held : Fragment<Element<Operand>, Span> {
+  using T = Element<Operand>;
   T* data;
-  KERNEL_FN Held(T* from, const Span& span) : data(from) { this->load(from, span); }
-  KERNEL_FN Held(Out<T> to, const Span&) : data(to.data) {}
+  Wide<T> values[Span::kPack];  // of the pack in use
+
+  KERNEL_FN explicit Held(T* from) : data(from) {}
+  KERNEL_FN explicit Held(Out<T> to) : data(to.data) {}
+
+  KERNEL_FN void read(const Span& span, bool packed) {
+    this->load(data, span, packed, std::is_pointer_v<Operand> && (!std::is_const_v<T> || data));
+  }
+  KERNEL_FN void open(int p) {
+    UNROLL for (int j = 0; j < Span::kPack; ++j) values[j] = this->packs[p][j];
+  }
+  KERNEL_FN void close(int p) {
+    if constexpr (!std::is_const_v<T>) this->packs[p].set(values);
+  }
+  KERNEL_FN void write(const Span& span, bool packed) {
+    if constexpr (!std::is_const_v<T>) this->store(data, span, packed);
+  }
 };
 
 struct Block {
@@ -23,24 +47,20 @@ struct Block {
   // Gives every thread the total of its team of `lanes` neighbours. All threads must call it.
   template <class Result>
   KERNEL_FN Result reduce(Result result, int lanes = kThreads) const {
-    for (int distance = smaller(lanes, kWarp) / 2; distance; distance /= 2) {
-      UNROLL for (int k = 0; k < Result::kSize; ++k) {
-        result.add(k, __shfl_xor_sync(0xffffffffu, result.at[k], distance));
-      }
-    }
-    if (lanes <= kWarp) return result;
+    if (lanes <= kWarp) return exchange<kWarp>(result, lanes), result;
+    exchange<kWarp>(result, kWarp);
 
-    __shared__ typename Result::Value warps[kThreads / kWarp][Result::kSize];
+    __shared__ typename Result::Value warps[Result::kSize][kThreads / kWarp];
     if (threadIdx.x % kWarp == 0) {
-      UNROLL for (int k = 0; k < Result::kSize; ++k) warps[threadIdx.x / kWarp][k] = result.at[k];
+      UNROLL for (int k = 0; k < Result::kSize; ++k) warps[k][threadIdx.x / kWarp] = result.at[k];
     }
     __syncthreads();  // every warp has written
-    Result total;
-    const int first = (threadIdx.x & -lanes) / kWarp;
-#pragma unroll 1
-    for (int warp = first; warp < first + lanes / kWarp; ++warp) total.merge(warps[warp]);
+    const unsigned team = unsigned(lanes) / kWarp;
+    const int warp = (threadIdx.x / kWarp & -team) + (threadIdx.x & (team - 1));
+    UNROLL for (int k = 0; k < Result::kSize; ++k) result.at[k] = warps[k][warp];
     __syncthreads();  // every warp has read, so the next reduction may write
-    return total;
+    exchange<kThreads / kWarp>(result, team);
+    return result;
   }
 
   template <class F>
@@ -59,22 +79,39 @@ struct Block {
   // thread's tally. All loads are issued before the first use, to keep many bytes in flight.
   template <class Result, class F, class... Operands>
   KERNEL_FN Result map(Slice slice, F visit, Operands... operands) const {
-    using Share = Span<kWidest<Element<Operands>...>>;
+    using Share = FullSpan<kWidest<Element<Operands>...>>;
     Result result;
 #pragma unroll 1
     for (Share span(slice, threadIdx.x, kThreads); !span.done(); span.advance()) {
-      apply(span, visit, result, Held<Element<Operands>, Share>(operands, span)...);
+      apply(span, visit, result, Held<Operands, Share>(operands)...);
     }
     return result;
   }
 
  private:
+  // Among `lanes` neighbours in a warp, or kMost if that is fewer.
+  template <int kMost, class Result>
+  static KERNEL_FN void exchange(Result& result, int lanes) {
+    UNROLL for (int distance = 1; distance < kMost; distance *= 2) {
+      if (distance >= lanes) break;
+      UNROLL for (int k = 0; k < Result::kSize; ++k) {
+        result.add(k, __shfl_xor_sync(0xffffffffu, result.at[k], distance));
+      }
+    }
+  }
+
   template <class Share, class F, class Result, class... H>
   static KERNEL_FN void apply(const Share& span, F& visit, Result& result, H&&... held) {
-    UNROLL for (int e = 0; e < Share::kHeld; ++e) {
-      if (span.holds(e)) visit(span.index(e), result, held[e]...);
+    const bool packed = span.packs(held.data...);
+    either_way(packed, [&](bool way) { (held.read(span, way), ...); });
+    UNROLL for (int p = 0; p < Share::kPacks; ++p) {
+      (held.open(p), ...);
+      UNROLL for (int j = 0; j < Share::kPack; ++j) {
+        if (span.holds(p, j)) visit(span.index(p, j), result, held.values[j]...);
+      }
+      (held.close(p), ...);
     }
-    (held.store(held.data, span), ...);
+    either_way(packed, [&](bool way) { (held.write(span, way), ...); });
   }
 };
 

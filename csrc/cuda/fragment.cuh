@@ -1,16 +1,16 @@
-// A thread's share of an operand, held in registers and moved in 16-byte packs.
+// A thread's share of an operand, held in registers and moved in packs of up to 16 bytes.
 #pragma once
 
 #include "../tiles.h"
+#include "pack.cuh"
 
 namespace fused::cuda {
 
-// Which elements of a slice a thread holds, when the widest operand has kBytes per element.
-// Packs are dealt out to the lanes in turn. Addresses play no part, so they cannot change a sum.
-template <int kBytes>
+// Which elements of a slice a thread holds: kPacks packs of kPack, dealt out to the lanes in turn.
+// Addresses play no part, so they cannot change a sum.
+template <int kElements, int kCount>
 struct Span {
-  static constexpr int kPack = 16 / kBytes;
-  static constexpr int kHeld = kBytes == 8 ? 4 : kTile / kThreads;
+  static constexpr int kPack = kElements, kPacks = kCount, kHeld = kPack * kPacks;
 
   int64_t start;
   int count, lanes, first;
@@ -18,60 +18,82 @@ struct Span {
   KERNEL_FN Span(Slice slice, int lane, int team)
       : start(slice.start), count(slice.count), lanes(team), first(lane * kPack) {}
 
-  KERNEL_FN int index(int e) const { return first + e / kPack * kPack * lanes + e % kPack; }
-  KERNEL_FN bool holds(int e) const { return index(e) < count; }
-  KERNEL_FN bool reaches(int e) const { return holds(e - e % kPack); }
+  KERNEL_FN int index(int p, int j = 0) const { return first + p * kPack * lanes + j; }
+  KERNEL_FN bool holds(int p, int j = 0) const { return index(p, j) < count; }
   KERNEL_FN bool done() const { return first >= count; }
   KERNEL_FN void advance(int chunks = 1) { first += chunks * kHeld * lanes; }
+
+  // Whether these operands can be moved a pack at a time.
+  template <class... T>
+  KERNEL_FN bool packs(const T*... data) const {
+    const auto misaligned = ((reinterpret_cast<uintptr_t>(data) % (kPack * sizeof(T))) | ...);
+    return (misaligned | (start | count) % kPack) == 0;
+  }
 };
+
+// As much as a thread's registers hold, when the widest operand has kBytes per element.
+template <int kBytes>
+using FullSpan = Span<16 / kBytes, kBytes == 8 ? 2 : kTile / kThreads * kBytes / 16>;
 
 template <class T, class Span>
 struct Fragment {
-  using Value = std::remove_const_t<T>;
-  static constexpr int kPack = Span::kPack, kHeld = Span::kHeld;
-  struct alignas(kPack * sizeof(T)) Pack {
-    Value at[kPack];
-  };
-  Pack packs[kHeld / kPack];
+  using Stored = std::remove_const_t<T>;
+  using Packed = Pack<Stored, Span::kPack>;
+  Packed packs[Span::kPacks];
 
-  KERNEL_FN Value& operator[](int e) { return packs[e / kPack].at[e % kPack]; }
+  KERNEL_FN Packed& operator[](int p) { return packs[p]; }
 
-  // Elements past the end of the slice, and all elements of a null operand, are zeros.
-  KERNEL_FN void load(const T* data, const Span& span) {
-    UNROLL for (Pack& pack : packs) pack = Pack{};
-    if (!data) return;
-    move(data, span, [](auto& held, const auto& memory) { held = memory; });
+  // Elements past the end of the slice, and all of an operand that is not wanted, are zeros.
+  KERNEL_FN void load(const T* data, const Span& span, bool packed, bool wanted = true) {
+    const Stored* const base = base_of(data, span);
+    UNROLL for (int p = 0; p < Span::kPacks; ++p) {
+      const Stored* const at = base + unsigned(span.index(p));
+      packs[p] = {};
+      if (packed) {
+        if (wanted && span.holds(p)) packs[p] = *reinterpret_cast<const Packed*>(at);
+      } else {
+        UNROLL for (int j = 0; j < Span::kPack; ++j) {
+          packs[p].place(j, wanted && span.holds(p, j) ? at[j] : Stored{});
+        }
+      }
+    }
   }
 
-  KERNEL_FN void store(T* data, const Span& span) {
-    if constexpr (!std::is_const_v<T>) {
-      move(data, span, [](const auto& held, auto& memory) { memory = held; });
+  KERNEL_FN void store(T* data, const Span& span, bool packed) {
+    Stored* const base = base_of(data, span);
+    UNROLL for (int p = 0; p < Span::kPacks; ++p) {
+      Stored* const at = base + unsigned(span.index(p));
+      if (packed) {
+        if (span.holds(p)) *reinterpret_cast<Packed*>(at) = packs[p];
+      } else {
+        UNROLL for (int j = 0; j < Span::kPack; ++j) {
+          if (span.holds(p, j)) at[j] = packs[p].raw(j);
+        }
+      }
     }
   }
 
  private:
-  template <class Copy>
-  KERNEL_FN void move(const T* data, const Span& span, Copy copy) {
-    Value* base = const_cast<Value*>(data) + span.start;
+  static KERNEL_FN Stored* base_of(const T* data, const Span& span) {
+    void* base = const_cast<Stored*>(data) + span.start;
 #ifdef __CUDACC__
     // Hides the pointer from the optimizer, which would otherwise keep every pack's address in
     // registers from the load to the store.
     asm volatile("" : "+l"(base));
     __builtin_assume(__isGlobal(base));
 #endif
-    if (span.count % kPack == 0 && reinterpret_cast<uintptr_t>(base) % sizeof(Pack) == 0) {
-      UNROLL for (int e = 0; e < kHeld; e += kPack) {
-        if (span.holds(e)) copy(packs[e / kPack], *reinterpret_cast<Pack*>(base + span.index(e)));
-      }
-    } else {
-      UNROLL for (int e = 0; e < kHeld; e += kPack) {
-        Value* const memory = base + span.index(e);
-        UNROLL for (int j = 0; j < kPack; ++j) {
-          if (span.holds(e + j)) copy((*this)[e + j], memory[j]);
-        }
-      }
-    }
+    return static_cast<Stored*>(base);
   }
 };
+
+// Calls work(packed) with a constant, so that all of its accesses are in one branch.
+template <class Work>
+KERNEL_FN void either_way(bool packed, Work work) {
+  if (packed) {
+    work(true);
+  } else {
+    work(false);
+  }
+}
 
 }  // namespace fused::cuda

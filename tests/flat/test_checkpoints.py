@@ -196,7 +196,7 @@ def test_a_value_that_no_run_can_leave_is_refused(kind, key, value):
     saved, before = copy.deepcopy(optimizer.state_dict()), snapshot(optimizer)
     damaged = saved["state"][0][key] = saved["state"][0][key].double()
     damaged.view(-1)[-1] = value
-    with pytest.raises(ValueError, match=f"damaged: its '{key}'"):
+    with pytest.raises(ValueError, match=f"(damaged|does not fit): its '{key}'"):
         optimizer.load_state_dict(saved)
     assert_same(snapshot(optimizer), before)
 

@@ -9,11 +9,14 @@ from tests.support.helpers import (
     noise,
     relative_error,
 )
+from tests.support.relative_adacn import RelativeAdaCN
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4}
 
 
-def check_against_algorithm1(target, scope, dtype, shapes, steps, max_grad_norm=None):
+def check_against_algorithm1(target, scope, dtype, shapes, steps, max_grad_norm=None, **faults):
+    """`scope` may also be "relative", for rows in relative units. `faults` go to that oracle."""
+    relative = scope == "relative"
     params = target.params(shapes, dtype)
     half = len(params) // 2
     optimizer = target.adacn(
@@ -21,14 +24,17 @@ def check_against_algorithm1(target, scope, dtype, shapes, steps, max_grad_norm=
             {"params": params[:half], "weight_decay": 0.05, "maximize": True},
             {"params": params[half:], "weight_decay": 0.02, "decoupled_weight_decay": True},
         ],
-        scope=scope,
+        scope="row" if relative else scope,
+        units="relative" if relative else "absolute",
+        decoupled_weight_decay=False,
         max_grad_norm=max_grad_norm,
     )
     groups = [optimizer.param_groups[i >= half] for i in range(len(params))]
-    oracle = Algorithm1(params, scope)
+    oracle = RelativeAdaCN(params, **faults) if relative else Algorithm1(params, scope)
     for k in range(steps):
         for j, group in enumerate(optimizer.param_groups):
             group["lr"] = 0.1 + 0.05 * math.sin(k / 7 + j)
+            group["lr"] *= 30 if relative else 1  # so that float32 weights can show each step
             group["rho"] = 20 + 10 * math.cos(k / 5)
             group["betas"] = (0.7 + 0.1 * math.sin(k / 3), 0.99 - 0.01 * j)
             group["theta"] = 0.5 + 0.1 * (k % 3)
@@ -36,6 +42,7 @@ def check_against_algorithm1(target, scope, dtype, shapes, steps, max_grad_norm=
         before, oracle_before = [p.detach().double().clone() for p in params], list(oracle.x)
         for i, p in enumerate(params):
             g = 3 * oracle.x[i] + noise(oracle.x[i], 1000 * k + i)
+            g = g * 30 if relative and (k + i) % 7 == 2 else g  # a spike
             p.grad = None if (k + i) % 11 == 10 else (-g if i < half else g).to(p)
         oracle.step([p.grad for p in params], groups, max_grad_norm)
         optimizer.step()

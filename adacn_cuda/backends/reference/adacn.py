@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...records import GRADIENTS, AdaCNArgs, AdaCNGroup, AdaCNSettings
+from ...records import GRADIENTS, AdaCNArgs, AdaCNGroup, AdaCNSettings, AdaCNTotals
 from ..interface import Job
 from .streams import MASK, bits_like, random_bits, round_to
 
 LIMIT = 1e18
+RMS_DECAY, LEAST_UNIT, MOST_VECTOR_UNIT, FRESH_SHARE = 0.99, 0.02, 0.1, 0.3  # of relative units
 
 
 def _saturate(value: Tensor, dtype: torch.dtype) -> Tensor:
     return value.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
 
 
-def _displacement(scale: Tensor | float, m: Tensor, v: Tensor) -> Tensor:
-    return torch.where(v > 0, _saturate(-scale * (m / v.sqrt()), m.dtype), 0)
+def _rate(scale: Tensor | float, v: Tensor) -> Tensor:
+    return -scale / v.clamp(min=torch.finfo(v.dtype).tiny).sqrt()
 
 
 def _usable(settings: Any, group: Any) -> bool:
@@ -47,9 +48,14 @@ class Parameter:
             args.last_norm_sq[i],
             args.skipped[i],
         )
-        self.sums = args.sums[i]
+        self.grad_rms, self.weight_unit = (
+            job.segments(args.grad_rms, i)[:, None],
+            args.weight_unit[i],
+        )
+        self.sums, self.secants, self.k = args.sums[i], args.secants[i], self.step.item() + 1
+        self.vector = self.entry.first_range == i
         # One segment that spans tiles, whose sums may involve other tensors and ranks.
-        self.shared = self.entry.chunks > 0 and self.entry.first_range == i
+        self.shared = self.entry.chunks > 0 and self.vector
 
     def matrix(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(self.entry.rows, self.entry.width).to(self.wide)
@@ -62,68 +68,115 @@ class Parameter:
         return g
 
     def last_step(self) -> Tensor:
-        return _displacement(self.last_scale, *map(self.matrix, self.buffers[:2]))
+        m, v = map(self.matrix, self.buffers[:2])
+        return _saturate(_rate(self.last_scale, v) * m, self.wide)
 
-    def secant_sums(self) -> tuple[Tensor, Tensor]:
-        """s.g and sum(s^4) per segment; the second is NaN where the gradient is not finite."""
+    def secant_sums(self) -> Tensor:
+        """Per segment: s.g, sum(s^4), sum(g^2) and half the mean of |g|."""
         s, g = self.last_step(), self.gradient()
-        finite = g.isfinite().all(1, keepdim=True)
-        fourth = torch.where(finite, (s**4).sum(1, keepdim=True), math.nan)
-        return (s * g).sum(1, keepdim=True), fourth
+        terms = s * g, s**4, g * g, g.abs() / (2 * max(self.entry.segment, 1))
+        return torch.stack(terms).sum(2, keepdim=True)
 
     def scale(self) -> float:
         if math.isnan(self.clip):  # all is skipped
             return 0.0
-        k = self.step.item() + 1
         group = self.group
-        return group.lr / (1 - group.beta1**k) * math.sqrt(1 - group.beta2**k)  # eq. 15
+        return group.lr / (1 - group.beta1**self.k) * math.sqrt(1 - group.beta2**self.k)  # eq. 15
+
+    def measure(self, squares: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+        """What each segment's gradient is divided by, and the size that the segment keeps."""
+        old = self.grad_rms
+        if not self.group.relative:
+            return torch.ones_like(old), old
+        mean = squares / max(self.entry.segment, 1)
+        now = torch.where(
+            mean.isfinite() & (mean > 1e-30), mean.sqrt(), _saturate(2 * size, self.wide)
+        )
+        old = old.minimum(2 * now) if self.k <= 2 else old
+        rest = (1 - RMS_DECAY) / (1 - RMS_DECAY**self.k)
+        rms = _saturate(torch.hypot(old * (1 - rest) ** 0.5, now * rest**0.5), self.wide)
+        kept = torch.where(old > 0, rms.minimum(old * 2**0.5), rms)
+        return rms.clamp(min=torch.finfo(self.wide).tiny), kept
+
+    def bounds(self, last_norm_sq: float) -> tuple[float, float]:
+        """The cubic shift, and the least curvature."""
+        group = self.group
+        shift = group.rho / 2 * math.sqrt(last_norm_sq)
+        if not group.relative or math.isnan(self.clip):
+            return shift, group.theta
+        full = group.rho / 2 * group.lr * math.sqrt(self.entry.elements)
+        return full if self.k == 1 else shift, max(group.theta, math.sqrt(full) / 4)
+
+    def moved(self, x: Tensor, g: Tensor, s: Tensor, rate: Tensor) -> Tensor:
+        group = self.group
+        decay = group.weight_decay if group.decoupled else 0
+        if not group.relative:
+            return x * (1 - group.lr * decay) + s
+        unit, rate = max(self.weight_unit.item(), LEAST_UNIT), rate * (1 - group.beta1**self.k)
+        return (
+            x
+            + unit * ((1 - FRESH_SHARE) * s + FRESH_SHARE * rate * g)
+            + LEAST_UNIT * decay * rate * x
+        )
 
     def update(self) -> None:
         group, entry = self.group, self.entry
         last_norm_sq, slope = self.last_norm_sq.item(), self.last_slope
+        self.secants.copy_(self.sums)
+        sums = self.sums.to(self.last_slope).view(4, 1, 1) if self.shared else self.secant_sums()
+        dot, fourth, squares, size = sums
         if self.args.global_scope:
-            dot, fourth, slope, last_norm_sq = self.args.totals.tolist()
-        else:
-            dot, fourth = self.sums[:2].tolist() if self.shared else self.secant_sums()
-        fourth = torch.as_tensor(fourth, dtype=self.wide, device=self.raw.device).reshape(-1, 1)
-        skipped = fourth.isnan()
-        coefficient = ((dot - slope) / (fourth + group.eps)).nan_to_num(0, 0, 0)
+            totals = AdaCNTotals(*self.args.totals.tolist())
+            dot, fourth = dot.new_tensor(totals.dot - totals.slope), dot.new_tensor(totals.fourth)
+            size, slope, last_norm_sq = (
+                size.new_tensor([[totals.grad_size * 0]]),
+                0 * slope,
+                totals.last_norm_sq,
+            )
+        skipped, (rms, kept) = ~size.isfinite(), self.measure(squares, size)
+        coefficient = ((dot / rms - slope) / (fourth + group.eps)).nan_to_num(0, 0, 0)
 
         key = random_bits(random_bits(0, entry.ordinal), int(self.step))
-        x, g, s = self.matrix(self.weights), self.gradient(), self.last_step()
+        x, g, s = self.matrix(self.weights), self.gradient() / rms, self.last_step()
         m, v, b = map(self.matrix, self.buffers)
-        weights, state = self.weights.dtype, self.buffers[0].dtype
-        exact = min(weights.itemsize, state.itemsize) > 2
+        weights, (state, squared, _) = self.weights.dtype, (each.dtype for each in self.buffers)
+        exact, single_bytes = min(weights.itemsize, state.itemsize) > 2, state.itemsize == 1
         noise = bits_like(x[:0] if exact else x, key, entry.first_index)
-        more = noise * 0x2C1B3C6D & MASK
+        more, (shift, theta) = noise * 0x2C1B3C6D & MASK, self.bounds(last_norm_sq)
 
-        b = round_to((b + coefficient * s * s).clamp(-LIMIT, LIMIT), state, more >> 16)  # eq. 11
-        d = (b + group.rho / 2 * math.sqrt(last_norm_sq)).abs().clamp(group.theta, LIMIT)  # eq. 13
+        b = _saturate((b + coefficient * s * s).clamp(-LIMIT, LIMIT), state)  # eq. 11
+        b = round_to(b, state, more >> 16)
+        d = (b + min(shift, LIMIT)).abs().clamp(theta, 239 if single_bytes else LIMIT)  # eq. 13
         m = _saturate(group.beta1 * m + (1 - group.beta1) * g, state)  # eq. 14
         m = round_to(m, state, noise & 0xFFFF)
-        v = round_to(group.beta2 * v + (1 - group.beta2) * d**2, state, more & 0xFFFF)
-        s = torch.where(skipped, 0, _displacement(self.scale(), m, v))
-        if group.decoupled:
-            x = x * (1 - group.lr * group.weight_decay)
-        x = round_to(_saturate(x + s, weights), weights, noise >> 16)
+        v = (group.beta2 * v + (1 - group.beta2) * d**2).clamp(min=2**-14 * single_bytes)
+        v = round_to(v, squared, more & 0xFFFF)
+        rate = _rate(self.scale(), v)
+        s = torch.where(skipped, 0, _saturate(rate * m, self.wide))
+        slope = torch.where(skipped, 0, s * (g + b * s)).sum(1, keepdim=True)
+        for k, value in enumerate((slope, s**2, x**2, skipped & (s.numel() > 0))):
+            self.sums[k] = value.sum().item()
 
+        x = round_to(_saturate(self.moved(x, g, s, rate), weights), weights, noise >> 16)
         for old, new in zip([self.weights, *self.buffers], (x, m, v, b), strict=True):
             old.copy_(torch.where(skipped, self.matrix(old), new).view(old.shape))
-        slope = torch.where(skipped, 0, s * (g + b * s)).sum(1, keepdim=True)
-        for k, value in enumerate((slope, s**2, skipped & (s.numel() > 0))):
-            self.sums[k] = value.sum().item()
         if self.entry.width and not self.shared:
-            self.remember(skipped, slope)
+            self.remember(skipped, slope, kept)
 
-    def remember(self, skipped: Tensor, slope: Tensor) -> None:
-        self.last_scale.fill_(self.scale()).masked_fill_(skipped.to(self.raw.device), 0)
+    def remember(self, skipped: Tensor, slope: Tensor, rms: Tensor) -> None:
+        skipped = skipped.to(self.raw.device)
+        self.last_scale.fill_(self.scale()).masked_fill_(skipped, 0)
         self.last_slope.copy_(slope.to(self.wide).nan_to_num(0, 0, 0))
+        self.grad_rms.copy_(torch.where(skipped, self.grad_rms, rms))
 
     def commit(self) -> None:
-        slope, norm_sq, skipped = self.sums[:3]
+        slope, norm_sq, weights, skipped = self.sums
         if self.shared:
             skipped = skipped > 0
-            self.remember(skipped, slope)
+            self.remember(skipped, slope, self.measure(*self.secants[2:].to(self.grad_rms))[1])
+        if self.group.relative and not self.weight_unit and not skipped:
+            rms = (weights / self.entry.elements).sqrt().nan_to_num(0, 0, 0)
+            self.weight_unit.copy_(rms.clamp(LEAST_UNIT, MOST_VECTOR_UNIT if self.vector else None))
         self.step += 1
         self.last_norm_sq.copy_(norm_sq.clamp(max=LIMIT**2))
         self.skipped += skipped
@@ -156,7 +209,7 @@ class Passes:
     def dot(self) -> None:
         for p in self.active():
             if p.shared:
-                p.sums[0], p.sums[1] = (value.item() for value in p.secant_sums())
+                p.sums.copy_(p.secant_sums().flatten())
 
     def reduce(self) -> None:
         """The other passes write whole sums."""
@@ -165,9 +218,10 @@ class Passes:
         totals = self.args.totals.zero_()
         for p in self.active():
             totals[:2] += p.sums[:2]
-            totals[2] += p.last_slope.sum().item()
-            totals[3] += p.last_norm_sq
-        totals[3].clamp_(max=LIMIT**2)
+            totals[2] += p.sums[3]
+            totals[3] += p.last_slope.sum().item()
+            totals[4] += p.last_norm_sq
+        totals[4].clamp_(max=LIMIT**2)
 
     def update(self) -> None:
         for p in self.active():
