@@ -4,15 +4,16 @@ import math
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from ..backends import BackendName
 from ..devices import capturing
 from ..flat import checkpoint, options, rates
-from ..flat.optimizer import FlatOptimizer
+from ..flat.optimizer import FlatOptimizer, eager
 from ..flat.options import Group, common, number_or_tensor
 from ..flat.schema import Schema
 from ..flat.slots import Slot
@@ -27,6 +28,7 @@ from .team import Team
 from .units import Units
 
 Cubic = TypeVar("Cubic", bound="AdaCubic")
+Function = Callable[..., object]  # returns the loss, or calls its backward()
 UNITS = {"relative": relative.UNITS, "absolute": paper.UNITS}
 FOREIGN = {  # the options that only the other units have
     units: sorted({name for other in UNITS.values() for name in other.options} - {*units.options})
@@ -98,15 +100,15 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
     def __init__(
         self,
         params: ParamsT,
-        *positional: object,
+        *positional: NoReturn,
         lr: Value = 1.0,
         weight_decay: float = 0.0,
         trial_every: int | None = 5,
         hessian_every: int | None = None,
         hessian_beta: float = 0.9,
         seed: int | None = None,
-        backend: str = "auto",
-        **unknown: object,
+        backend: BackendName = "auto",
+        **unknown: NoReturn,
     ) -> None:
         if positional:
             raise TypeError(ONLY_IN_PAPER.format("positional arguments after params"))
@@ -141,8 +143,8 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         lr: Value = 1.0,
         weight_decay: float = 0.0,
         seed: int | None = None,
-        backend: str = "auto",
-        **unknown: object,
+        backend: BackendName = "auto",
+        **unknown: NoReturn,
     ) -> Cubic:
         """The paper's algorithm: each batch's gradient in a sphere, and a trial on every step.
 
@@ -185,7 +187,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         params: ParamsT,
         defaults: Group,
         seed: int | None,
-        backend: str,
+        backend: BackendName,
         unknown: Iterable[str],
     ) -> None:
         for name in unknown:
@@ -201,8 +203,10 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         super().__init__(params, defaults, backend, seed=(seed ^ seed >> 32) & 0xFFFFFFFF)
         rates.warn_if_small(self.param_groups, SMALL_LR, "It sets its own step size, so pass lr=1")
 
-    @torch.compiler.disable
-    def step(self, closure: Any = None) -> Any:
+    @eager
+    def step(  # type: ignore[override]
+        self, closure: Function | Sequence[Function] | GraphedCall | None = None
+    ) -> Tensor:
         """Takes one step, and returns the loss that it started from.
 
         The closure returns the loss. It need not call `zero_grad()` and `backward()`, but may, as
@@ -211,7 +215,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         To accumulate gradients, pass a list of closures, or call `accumulate` first. The losses are
         added up, and only one is differentiated at a time.
         """
-        pending, graphed = self._pending, isinstance(closure, GraphedCall)
+        pending, graphed = self._pending, closure if isinstance(closure, GraphedCall) else None
         if pending and graphed:
             raise RuntimeError("a graphed step cannot follow accumulate(); call step() instead")
         functions = [] if graphed or (pending and closure is None) else parts_of(closure)
@@ -219,7 +223,7 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
         self._pending = None
         try:
             if graphed:
-                attempt = closure.step.run(closure.inputs, plan, self._context())
+                attempt = graphed.step.run(graphed.inputs, plan, self._context())
             else:
                 attempt = pending or Attempt(plan, self._context(), region)
                 attempt.follow(plan)
@@ -240,8 +244,8 @@ class AdaCubic(FlatOptimizer[AdaCubicBucket]):
             )
         return self._region.control.loss.to(attempt.loss_dtype, copy=True)
 
-    @torch.compiler.disable
-    def accumulate(self, closure: Callable[..., Any]) -> Tensor:
+    @eager
+    def accumulate(self, closure: Function) -> Tensor:
         """Adds a closure to the coming step, and returns its loss. `step()` then needs no closure.
 
         It is differentiated now. `step()` may call it again, so it must keep its own batch.
