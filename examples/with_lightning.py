@@ -5,7 +5,7 @@ from torch import Tensor
 from toy import Classifier, batches, report
 
 from adacn_cuda import AdaCN, AdaCubic
-from adacn_cuda.adapters.lightning import AdaCubicCallback
+from adacn_cuda.adapters.lightning import AdaCubicCallback, DiagnosticsCallback
 
 
 class Task(lightning.LightningModule):
@@ -24,7 +24,7 @@ class Task(lightning.LightningModule):
 
 for task in (Task(AdaCN), Task(AdaCubic)):
     lightning.Trainer(
-        callbacks=[AdaCubicCallback()] if task.kind is AdaCubic else [],
+        callbacks=[AdaCubicCallback() if task.kind is AdaCubic else DiagnosticsCallback()],
         accumulate_grad_batches=2,
         max_epochs=1,
         devices=1,

@@ -1,1 +1,1 @@
-"""Optional glue that makes AdaCubic right in trainers. Each module needs its trainer installed."""
+"""Optional glue for trainers. Each module needs its trainer installed."""

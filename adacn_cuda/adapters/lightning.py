@@ -1,4 +1,4 @@
-"""AdaCubic in Lightning."""
+"""AdaCN and AdaCubic in Lightning."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ..adacubic import AdaCubic
+from ._logging import diagnostics_of
 from ._patching import ignore, replaced
 
 
@@ -32,7 +33,15 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-class AdaCubicCallback(Callback):
+class DiagnosticsCallback(Callback):
+    """Logs `diagnostics()` of each AdaCN and AdaCubic, every `log_every_n_steps` steps."""
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        if trainer._logger_connector.should_update_logs:
+            module.log_dict(diagnostics_of(trainer.optimizers), on_step=True, on_epoch=False)
+
+
+class AdaCubicCallback(DiagnosticsCallback):
     """Lets AdaCubic run an ordinary `training_step`: `Trainer(callbacks=[AdaCubicCallback()])`.
 
     `training_step` runs as usual when its batch comes, and again at the trial point if the step

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from .. import backends
 from ..devices import capturing
 from ..monitor import SkipMonitor
-from . import checkpoint, options
+from . import checkpoint, options, rates
 from .bucket import Bucket
 from .options import Group
 from .schema import Schema
@@ -45,6 +45,8 @@ class FlatOptimizer(Optimizer, Generic[B]):
         super().__init__(params, defaults | self.FORMAT.stamp())
         self._constructed = True
         self._sync()
+        if trainer := rates.calling_trainer():
+            rates.warn_if_dropped(trainer.args, self.param_groups)
 
     # What a subclass provides.
 

@@ -1,13 +1,11 @@
 """Each trainer gives the plain loop's weights."""
 
-import os
 from functools import partial
 
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 
 from adacn_cuda import AdaCN, AdaCubic
 from adacn_cuda.adapters.transformers import AdaCubicTrainer, causal_lm_loss
@@ -19,16 +17,6 @@ matrix = pytest.mark.parametrize(
     ("cls", "accumulate", "mixed"),
     [(cls, *rest) for cls in OPTIONS for rest in [(1, False), (2, False), (2, True)]],
 )
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate():
-    environment = dict(os.environ)
-    yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
-    os.environ.clear()
-    os.environ.update(environment)
 
 
 @matrix

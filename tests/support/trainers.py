@@ -4,6 +4,7 @@ import lightning
 import torch
 import torch.nn.functional as F
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torchmetrics import MeanMetric
 
@@ -89,16 +90,14 @@ class Module(lightning.LightningModule):
 
 
 def fit(cls, epochs=1, checkpoint=None, adapter=True, data=None, **options):
-    module = Module(cls)
+    module, callbacks = Module(cls), [AdaCubicCallback()] if cls is AdaCubic and adapter else []
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
-        callbacks=[AdaCubicCallback()] if cls is AdaCubic and adapter else [],
-        logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **options,
+        **{"callbacks": callbacks, "logger": False} | options,
     )
     trainer.fit(module, data or loader(), ckpt_path=checkpoint)
     return trainer, module
@@ -122,3 +121,23 @@ def train(cls, folder, kind=None, checkpoint=None, **options):
     )
     trainer.train(checkpoint)
     return trainer
+
+
+def language_model(folder):
+    """Saves a tiny Llama with random weights, and its tokenizer."""
+    words = ["<unk>", "</s>", "one", "more", "than", "is", ".", *map(str, range(9))]
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
+    tokenizer.save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        vocab_size=16,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.2,
+        eos_token_id=1,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
