@@ -1,6 +1,5 @@
-"""Both optimizers train the demo's model through the CUDA kernels' own source."""
+"""Both optimizers train the demo's models through the CUDA kernels' own source."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +11,8 @@ pytestmark = pytest.mark.integration
 
 def test_the_demo_trains_on_the_emulator():
     command = [sys.executable, "-m", "tests.support.stand_ins", "examples.demo"]
-    command += ["--device=cpu", "--backend=cuda"]
+    command += ["--device=cpu", "--backend=cuda", "--expect=95"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     print(done.stdout)
-    accuracies = dict(re.findall(r"(\w+) +emulated +([\d.]+)%", done.stdout))
-    assert accuracies.keys() == {"AdaCN", "AdaCubic"}
-    assert min(map(float, accuracies.values())) > 95
+    assert done.stdout.split()[-2:] == ["emulated", "emulated"]

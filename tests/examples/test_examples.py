@@ -1,23 +1,15 @@
 """The examples, and the code in the README and the docs, run and train."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support.processes import torchrun
+from tests.support.processes import example, torchrun
 
 pytestmark = pytest.mark.integration
 ROOT = Path(__file__).parents[2]
-
-
-def python(script, *args):
-    env = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
-    return subprocess.run([sys.executable, script, *args], env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -25,18 +17,22 @@ def python(script, *args):
     [("ddp", 2), ("fsdp", 2), ("lightning", 2), ("transformers", 2), ("accelerate", 2)],
 )
 def test_example(name, runs, tmp_path):
-    script = ROOT / "examples" / f"with_{name}.py"
-    done = torchrun(2, script, tmp_path) if name in ("ddp", "fsdp") else python(script, tmp_path)
-    assert done.returncode == 0, done.stderr[-4000:]
-    losses = [float(loss) for loss in re.findall(r"final loss (\S+)", done.stdout)]
+    if name in ("ddp", "fsdp"):
+        done = torchrun(2, ROOT / "examples" / f"with_{name}.py", tmp_path)
+        assert done.returncode == 0, done.stderr[-4000:]
+        printed = done.stdout
+    else:
+        printed = example(f"with_{name}", tmp_path)
+    losses = [float(loss) for loss in re.findall(r"final loss (\S+)", printed)]
     assert len(losses) == runs and max(losses) < 0.3  # chance is 0.69
 
 
-def test_demo():
-    done = python(ROOT / "examples" / "demo.py")
-    assert done.returncode == 0, done.stderr[-4000:]
-    accuracies = [float(value) for value in re.findall(r"([\d.]+)%", done.stdout)]
-    assert len(accuracies) == 3 and min(accuracies) > 95
+def test_the_demo_makes_its_point():
+    printed = example("demo", "--expect=95")
+    rows = re.findall(r"^\w+ +(\S+) +(\S+) at \S+ +(\S+) +(\S+)$", printed, re.MULTILINE)
+    assert len(rows) == 3
+    for default, _, *ours in (map(float, row) for row in rows):
+        assert max(ours) < default
 
 
 @pytest.mark.parametrize("index", range(2))

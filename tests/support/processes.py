@@ -1,8 +1,20 @@
-"""Starting several ranks on this machine."""
+"""Starting an example, or several ranks, on this machine."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
+
+
+def example(name, *args):
+    """What it prints. A warning from this package fails it."""
+    script = Path(__file__).parents[2] / "examples" / f"{name}.py"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([sys.executable, script, *args], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert not re.search(r"Warning: .*(AdaCN|AdaCubic)", done.stderr), done.stderr[-4000:]
+    return done.stdout
 
 
 def torchrun(world, script, *args, gpu=False):
