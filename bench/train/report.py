@@ -29,15 +29,15 @@ def percent(shares: Sequence[float | None]) -> str:
     return f"{fmean(known):.1%}" if known else ""
 
 
-def panels(count: int) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(4.2 * count, 4.2), layout="constrained")
+def panels(count: int, width: float = 4.2) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(width * count, 4.2), layout="constrained")
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
 def save(figure: Figure, path: Path) -> None:
     """Write `figure` with one legend, as a palette PNG small enough to keep in the repository."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    columns = len(figure.axes) * 2 if max(map(len, labels)) < 24 else 1
+    columns = round(figure.get_figwidth() / 1.8) if max(map(len, labels)) < 24 else 1
     figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=90)

@@ -1,17 +1,19 @@
 """Results on disk, one JSON line per run, so that no run is trained twice."""
 
-import hashlib
 import json
 import platform
 import re
-from dataclasses import asdict, dataclass, replace
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from . import data
-from .loop import Point, Result, Run, Trainer
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -19,32 +21,30 @@ class Store:
     folder: Path
     data_folder: Path
     device: torch.device
+    seeds: int = 3
     authors_file: Path | None = None
 
-    def results(self, run: Run, seeds: int) -> list[Result]:
-        return [self.result(replace(run, seed=seed)) for seed in range(seeds)]
-
-    def result(self, run: Run) -> Result:
-        """The stored result of `run`, after training it if there is none."""
-        key = hashlib.sha256(json.dumps(asdict(run), sort_keys=True).encode()).hexdigest()[:12]
-        path = self.folder / f"{run.task.name}.jsonl"
+    def record(self, key: Record, train: Callable[[], Record]) -> Record:
+        """The stored record that has the fields of `key`, after training it if there is none."""
+        path = self.folder / f"{key['task']}.jsonl"
         for record in map(json.loads, path.read_text().splitlines() if path.exists() else []):
-            if record["key"] == key:
-                curve = [Point(*point) for point in record["curve"]]
-                return Result(curve, *map(record.get, ("above_theta", "rejected", "passes")))
+            if key.items() <= record.items():
+                return record
 
         self.folder.mkdir(parents=True, exist_ok=True)
-        checkpoint = self.folder / f"{key}.pt"
-        dataset = data.load(run.task, self.data_folder, self.device)
-        result = Trainer(run, dataset, self.authors_file).fit(checkpoint)
-        record = {"key": key, **vars(run), "task": run.task.name, **vars(result)}
-        record |= {"data": dataset.source, "on": _hardware(self.device)}
-        known = {name: value for name, value in record.items() if value is not None}
+        tqdm.write(" ".join(f"{name}={value}" for name, value in key.items()), sys.stderr)
+        record = key | train() | {"on": _hardware(self.device)}
         with path.open("a") as file:
-            file.write(json.dumps(known, separators=(",", ":")) + "\n")
-        checkpoint.unlink(missing_ok=True)
-        tqdm.write(f"{run}: validation {result.final.validation}, {result.final.seconds} s")
-        return result
+            file.write(json.dumps(record, separators=(",", ":")) + "\n")
+        return record
+
+
+def clock(device: torch.device) -> float:
+    """Wall time on a GPU. On the CPU, process time, which leaves out other programs' turns."""
+    if device.type == "cpu":
+        return time.process_time()
+    torch.accelerator.synchronize(device)
+    return time.perf_counter()
 
 
 def _hardware(device: torch.device) -> str:

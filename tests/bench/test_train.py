@@ -1,6 +1,7 @@
-"""The training experiments run end to end, offline, on made-up data."""
+"""The training experiments run end to end on made-up data. Only the slow ones download models."""
 
 import json
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,16 +11,22 @@ import pytest
 import torch
 
 pytest.importorskip("matplotlib")
+pytest.importorskip("prodigyopt")
 pytest.importorskip("pytorch_optimizer")
+pytest.importorskip("schedulefree")
 pytest.importorskip("torchvision")
 pytest.importorskip("tqdm")
 
-from adacn_cuda import AdaCN
+from PIL import Image
+
 from bench import authors, models
-from bench.train import data, functions, secants, tasks, tuning
+from bench.train import data
 from bench.train.__main__ import main
-from bench.train.loop import Run, Trainer
+from bench.train.papers import batches, functions, tasks
+from bench.train.papers.loop import Run, Trainer, results
 from bench.train.store import Store
+from bench.train.suite import experiments, loop, problems, tuning
+from bench.train.suite.tasks import CHOOSING, JUDGING, TASKS
 
 pytestmark = pytest.mark.integration
 CPU = torch.device("cpu")
@@ -49,6 +56,11 @@ def folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
         (raw / f"{part}-images-idx3-ubyte").write_bytes(header + bytes(pixels))
         labels = bytes(i % 10 for i in range(count))
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, count) + labels)
+    for part in ("train", "test"):
+        for label in range(10):
+            photos = root / "cifar10-jpeg" / part / str(label)
+            photos.mkdir(parents=True)
+            Image.new("RGB", (32, 32), (25 * label, 9 * label, 250 - label)).save(photos / "0.jpg")
     (root / "ptb").mkdir()
     for part in ("train", "valid", "test"):
         (root / "ptb" / f"ptb.{part}.txt").write_text("the <unk> sat on the mat\n" * 45)
@@ -59,9 +71,11 @@ def folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def tiny_preset(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     preset = {task.name: task for task in (IMAGES, replace(TEXT, epochs=1), CUBIC)}
     monkeypatch.setitem(tasks.PRESETS, "small", preset)
+    for name, task in TASKS.items():
+        monkeypatch.setitem(TASKS, name, replace(task, steps=3, batch=4))
     monkeypatch.setattr(tuning, "MAX_TRIALS", 2)
     monkeypatch.setattr(functions, "STEPS", 3)
-    monkeypatch.setattr("bench.train.loop.PROBE_EVERY", 1)
+    monkeypatch.setattr("bench.train.papers.loop.PROBE_EVERY", 1)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -73,12 +87,16 @@ def tiny_preset(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     ("command", "expected"),
     [
         ("paper", "| lenet | accuracy, % | 0.2 | 3 | 98.9 |"),
-        ("compare --tasks lstm1", "| apollo |"),
-        ("sweep --tasks lstm1", "| tensor |"),
-        ("noise", "| adacn:secant=same-batch,eps="),
-        ("precision", "| lstm1 | perplexity |"),
-        ("adacubic", "| adacubic, autocast |"),
-        ("functions", "| AdaCubic, defaults |"),
+        ("compare --tasks pinn cnn-batchnorm", "| prodigy | schedule-free |"),
+        ("compare --tasks pinn --optimizers adacubic", "| loss | adacubic |"),
+        ("constant --tasks pinn", "| pinn | 0.001 |"),
+        ("longer --tasks pinn", "| loss | adacn |"),
+        ("ranges --tasks pinn", "| adamw: range |"),
+        ("ablation --tasks pinn", "| no shift | no secant |"),
+        ("scale --tasks pinn", "| loss x 1e6 |"),
+        ("precision --tasks pinn", "float8_e4m3fn |"),
+        ("adacubic", "| adacubic-paper, autocast |"),
+        ("functions", "| AdaCubic, paper |"),
     ],
 )
 def test_experiment_prints_its_table(
@@ -93,7 +111,7 @@ def test_experiment_prints_its_table(
 
 @pytest.mark.parametrize(
     "command",
-    ["adacubic", "paper --tasks typo", "compare --optimizers adacubic", "sweep --seeds 0"],
+    ["adacubic", "paper --tasks typo", "compare --optimizers authors", "ranges --seeds 0"],
 )
 def test_bad_command_is_refused(command: str) -> None:
     with pytest.raises(SystemExit):
@@ -102,13 +120,13 @@ def test_bad_command_is_refused(command: str) -> None:
 
 @pytest.mark.parametrize(
     ("recipe", "lr"),
-    [("adacn-paper", 1.0), ("adacn:secant=lagged,eps=1e-12", 1.0), ("adacubic", None)],
+    [("adacn-paper", 1.0), ("adacn", 1.0), ("adacubic-paper", None)],
 )
 def test_interrupted_run_resumes_exactly(
     recipe: str, lr: float | None, folder: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     run = Run(TEXT, recipe, lr)
-    whole = Store(tmp_path / "whole", folder, CPU).result(run)
+    (whole,) = results(Store(tmp_path / "whole", folder, CPU, seeds=1), run)
 
     starts = []
     train_epoch = Trainer._train_epoch
@@ -120,41 +138,59 @@ def test_interrupted_run_resumes_exactly(
         return train_epoch(trainer, bar)
 
     monkeypatch.setattr(Trainer, "_train_epoch", interrupt_second_epoch)
-    store = Store(tmp_path / "resumed", folder, CPU)
+    store = Store(tmp_path / "resumed", folder, CPU, seeds=1)
     with pytest.raises(KeyboardInterrupt):
-        store.result(run)
-    resumed = store.result(run)
+        results(store, run)
+    (resumed,) = results(store, run)
 
     assert [point.test for point in resumed.curve] == [point.test for point in whole.curve]
-    assert store.result(run) == resumed
+    assert results(store, run) == [resumed]
     assert starts == [0, 1, 1, 2]
     (only_file,) = store.folder.iterdir()
     assert json.loads(only_file.read_text())["recipe"] == recipe
 
 
-@pytest.mark.parametrize("kind", secants.KINDS)
-def test_secant_changes_the_curvature_as_its_equation_says(kind: str) -> None:
-    torch.manual_seed(0)
-    x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
-    h = 1 + 4 * torch.rand_like(x)
-    adacn = AdaCN([x], eps=1e-6, weight_decay=0.5)
-    secant, state = secants.Secant(adacn, kind), adacn.state[x]
-    s = u = g_prev = torch.zeros_like(x)
-    for _ in range(6):
-        noise = torch.randn_like(x)
-        start, b, m = x.detach().clone(), state["curvature"].clone(), state["exp_avg"].clone()
-        secant.step(lambda noise=noise: setattr(x, "grad", h * x.detach() + noise))
-        g = (h + 0.5) * start + noise
-        along, change = {
-            "lagged": (u, g - g_prev),
-            "momentum": (s, state["exp_avg"] - m),
-            "same-batch": (s, (h + 0.5) * s),
-        }[kind]
-        gap = (along * (change - b * s)).sum(1, keepdim=True)
-        expected = b + gap / (s.pow(4).sum(1, keepdim=True) + 1e-6) * s**2
-        torch.testing.assert_close(state["curvature"], expected)
-        u, s, g_prev = s, x.detach() - start, g
-    assert state["curvature"].abs().max() > 0.1
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(t.name, marks=[pytest.mark.slow] * t.pretrained) for t in TASKS.values()],
+)
+def test_task_repeats_by_seed_and_responds_to_training(name, folder):
+    def loss(lr, seed):
+        return loop.train(loop.Run(TASKS[name], "adamw", lr), seed, folder, CPU)["loss"]
+
+    first = loss(1e-3, 0)
+    assert 0 < first == loss(1e-3, 0)
+    assert first not in (loss(1e-3, 1), loss(0.0, 0))
+
+
+def test_halves_share_no_task_and_each_has_fine_tuning():
+    assert len(TASKS) == len(CHOOSING) + len(JUDGING)
+    assert all(any(task.pretrained for task in half) for half in (CHOOSING, JUDGING))
+
+
+def test_only_a_new_run_is_trained(folder, tmp_path, monkeypatch):
+    trained = []
+    monkeypatch.setattr(loop, "train", lambda run, *_: trained.append(run) or {"loss": None})
+    store, run = Store(tmp_path, folder, CPU, seeds=1), loop.Run(TASKS["pinn"], "adamw")
+    changes = [
+        {"lr": 0.1},
+        {"scheduled": False},
+        {"length": 4},
+        {"loss_scale": 2.0},
+        {"task": replace(run.task, steps=5)},
+    ]
+    runs = [run, *(replace(run, **change) for change in changes)]
+    assert [loop.losses(store, each) for each in runs * 2] == [[math.inf]] * 12
+    assert trained == runs
+
+
+def test_run_that_diverges_has_no_loss(folder):
+    assert loop.train(loop.Run(TASKS["regression"], "sgd", 1e9), 0, folder, CPU)["loss"] is None
+
+
+def test_exact_solution_has_no_pinn_loss(folder):
+    _, loss, _, held_out = problems.pinn(folder)
+    assert loss(lambda x: (math.pi * x).sin() + (3 * math.pi * x).sin() / 3, *held_out) < 1e-8
 
 
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
@@ -170,26 +206,41 @@ def test_only_an_uphill_step_of_the_authors_is_undone(lr: float, end: float) -> 
     assert x.item() == end
 
 
-def test_lr_range_is_interpolated_and_marks_an_open_end() -> None:
-    def width(*scores: float | None) -> str:
-        return tuning.Search(IMAGES, {2.0**i: score for i, score in enumerate(scores)}).width()
+@pytest.mark.parametrize("start", [0.25, 4.0, 16.0])
+def test_search_brackets_the_best_lr(start, monkeypatch):
+    monkeypatch.setattr(tuning, "MAX_TRIALS", 20)
+    found = tuning.search(lambda lr: lr + 16 / lr if lr < 16 else math.inf, start, margin=0.3)
+    assert tuning.best(found) == 4
+    assert {1, 2, 4, 8, 16} <= found.keys()
 
-    assert width(88, 90, 89.5, 88.5) == "4.0x"
-    assert width(90, 89.5, None) == "≥ 2.0x"
-    assert width(88, 89, 88.5, 90, 88) == "5.7x"  # a dip inside the range is seed noise
+
+def test_lr_range_is_interpolated_and_marks_an_open_end():
+    def width(*losses):
+        return tuning.width({2.0**i: loss for i, loss in enumerate(losses)}, margin=1.0)
+
+    assert width(4, 1, 1, 4) == "4x"
+    assert width(1, 1.5, math.inf) == "≥ 2x"
+    assert width(4, 1, 3, 1, 4) == "8x"  # a bump inside the range is seed noise
+
+
+def test_excess_pairs_the_seeds():
+    assert experiments.excess([1.1, 11], [1, 10]) == "+10.0 ± 0.0"
+    assert experiments.excess([0.9, 1 / 0.9], [1, 1]).endswith("0 ± 11")
+    assert experiments.excess([31, 31], [1, 1]) == "31x"
+    assert experiments.excess([1, math.inf], [1, 1]) == "diverges"
 
 
 def test_missing_text_is_downloaded(
     folder: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr(data, "PTB_URL", (folder / "ptb").as_uri())
-    fetched, local = (data.load(TEXT, root, CPU) for root in (tmp_path, folder))
+    fetched, local = (batches.load(TEXT, root, CPU) for root in (tmp_path, folder))
     assert torch.equal(fetched.test[0], local.test[0])
 
 
 def test_augmentation_keeps_channels_apart() -> None:
     images = torch.arange(1.0, 4.0).view(1, 3, 1, 1).expand(4, 3, 16, 16)
-    shifted = data._crop_and_flip(images)
+    shifted = batches._crop_and_flip(images)
     assert torch.equal(shifted[..., 2:-2, 2:-2], images[..., 2:-2, 2:-2])
 
 

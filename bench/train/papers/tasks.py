@@ -16,10 +16,8 @@ class Task:
     batch: int = 128
     weight_decay: float = 0.0
     clip: float | None = None
-    lr: float = 0.2  # AdaCN's, from its paper; every search for a learning rate starts from it
-    fraction: float = 1.0  # of the training split
+    lr: float = 0.2  # AdaCN's, from its paper
     shrink: int = 1  # images are averaged over squares of this side
-    vocabulary: int = 10_000  # rarer words become one token
     evaluations: int = 1  # per epoch
     channels_last: bool = True
 
@@ -30,12 +28,6 @@ class Task:
     @property
     def metric(self) -> str:
         return "perplexity" if self.is_text else "accuracy, %"
-
-    def merit(self, score: float | None) -> float:
-        """Orders scores so that larger is better, and a run that diverged (None) is worst."""
-        if score is None:
-            return float("-inf")
-        return -score if self.is_text else score
 
 
 def _cubic(name: str, data: str, model: str, epochs: int) -> Task:
@@ -54,23 +46,13 @@ _FULL = [
         Task(f"lstm{layers}", "ptb", "lstm", 40, {"layers": layers}, 20, clip=0.25, lr=30.0)
         for layers in (1, 2, 3)
     ),
-    Task("transformer", "ptb", "transformer", 20, batch=20, clip=1.0, lr=1.6),
     _cubic("cubic-lenet", "mnist", "lenet", 20),
     _cubic("cubic-resnet20", "cifar10", "resnet20", 200),
     _cubic("cubic-vgg11", "cifar10", "vgg11", 200),
 ]
 
-_NARROW = {"width": 64, "dropout": 0.0}
 _SCALED_DOWN: dict[str, dict[str, Any]] = {
     "lenet": {"epochs": 8},
-    "vgg11-cifar10": {"epochs": 5, "shape": {"width": 8}, "shrink": 2},
-    "lstm1": {"epochs": 1, "shape": _NARROW | {"layers": 1}, "vocabulary": 1000},
-    "transformer": {
-        "epochs": 1,
-        "shape": _NARROW | {"layers": 2},
-        "vocabulary": 1000,
-        "fraction": 0.6,
-    },
     "cubic-lenet": {"epochs": 3},
     "cubic-resnet20": {"epochs": 1, "shape": {"width": 8}, "shrink": 2, "evaluations": 8},
     "cubic-vgg11": {"epochs": 2, "shape": {"width": 8}, "shrink": 2, "evaluations": 8},

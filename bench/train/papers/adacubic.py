@@ -7,32 +7,33 @@ from statistics import fmean
 
 from matplotlib.axes import Axes
 
-from . import report
+from .. import report
+from ..optimizers import AUTHORS
+from ..store import Store
+from . import loop
 from .loop import Point, Result, Run
-from .optimizers import AUTHORS
-from .store import Store
 from .tasks import Task
 
-RECOMMENDED = "adacubic:hessian_every=10,hessian_beta=0.9,average_conv_kernel=True,lr=1.2,eta2=0.95"
-CONTESTANTS = ("adacubic", RECOMMENDED)
+RECOMMENDED = (
+    "adacubic-paper:hessian_every=10,hessian_beta=0.9,average_conv_kernel=True,lr=1.2,eta2=0.95"
+)
+CONTESTANTS = ("adacubic-paper", RECOMMENDED)
 # Evaluations averaged. With BatchNorm and steps that never decay, neighbours lie points apart.
 SMOOTHING = 3
 
 
-def compare(
-    store: Store, tasks: Sequence[Task], seeds: int, recipes: Sequence[str] = CONTESTANTS
-) -> None:
+def compare(store: Store, tasks: Sequence[Task], recipes: Sequence[str] = CONTESTANTS) -> None:
     """AdaCubic beside the authors' code: at equal epochs, in their time and in half of it."""
     figure, axes = report.panels(len(tasks))
     for task, ax in zip(tasks, axes, strict=True):
-        groups = {name: store.results(Run(task, name), seeds) for name in AUTHORS}
+        groups = {name: loop.results(store, Run(task, name)) for name in AUTHORS}
         budget = round(fmean(result.final.seconds for result in groups["authors"]), 1)
         for recipe in recipes:
-            groups[recipe] = store.results(Run(task, recipe, min_seconds=budget), seeds)
+            groups[recipe] = loop.results(store, Run(task, recipe, min_seconds=budget))
         faster = Run(replace(task, channels_last=True), recipes[-1], min_seconds=budget)
-        groups[f"{recipes[-1]}, channels_last"] = store.results(faster, seeds)
-        autocast = Run(task, recipes[0], precision="autocast")
-        groups[f"{recipes[0]}, autocast"] = store.results(autocast, seeds)
+        groups[f"{recipes[-1]}, channels_last"] = loop.results(store, faster)
+        autocast = Run(task, recipes[0], autocast=True)
+        groups[f"{recipes[0]}, autocast"] = loop.results(store, autocast)
 
         rows = []
         for label, results in groups.items():

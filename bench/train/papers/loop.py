@@ -1,10 +1,12 @@
 """One training run, which resumes from its last whole epoch."""
 
 import contextlib
+import hashlib
 import io
+import json
 import math
-import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -14,15 +16,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import authors, models
-from . import optimizers
-from .data import Batch, Data, shuffled_batches
-from .secants import Secant
+from adacn_cuda import RhoScheduler
+
+from ... import authors, models
+from .. import optimizers
+from ..data import Batch, source
+from ..store import Record, Store, clock
+from .batches import Data, load, shuffled_batches
 from .tasks import Task
 
-WARMUP_SHARE = 0.05
 RAMP_STAGES = 200  # the paper's ramp of rho has one per epoch; a shorter run squeezes them in
-PROBE_EVERY = 25  # steps between looks at the loss and at the optimizer's state
+PROBE_EVERY = 25  # steps between looks at the loss
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,8 @@ class Run:
     recipe: str
     lr: float | None = None
     seed: int = 0
-    precision: str = "float32"
+    autocast: bool = False
     min_seconds: float = 0.0  # train past the task's epochs until this much time is spent
-
-    def __str__(self) -> str:
-        lr = "" if self.lr is None else f" lr={self.lr:g}"
-        return f"{self.task.name} {self.recipe}{lr} {self.precision} seed={self.seed}"
 
 
 class Point(NamedTuple):
@@ -51,7 +51,6 @@ class Point(NamedTuple):
 @dataclass
 class Result:
     curve: list[Point] = field(default_factory=list)
-    above_theta: float | None = None  # AdaCN: the share of weights, averaged over the run
     rejected: float | None = None  # AdaCubic: the share of steps
     passes: list[int] | None = None  # AdaCubic: how many dual solves took 0, 1, 2... passes
 
@@ -60,54 +59,64 @@ class Result:
         return self.curve[-1]
 
 
-def lr_factor(progress: float) -> float:
-    """The schedule of every optimizer with a learning rate: linear warm-up, then a cosine."""
-    return min(progress / WARMUP_SHARE, 1.0) * (1 + math.cos(math.pi * progress)) / 2
+def results(store: Store, run: Run) -> list[Result]:
+    """Each seed's result, stored or else trained."""
+    found = []
+    for seeded in (replace(run, seed=seed) for seed in range(store.seeds)):
+        key = vars(seeded) | {"task": run.task.name, "key": fingerprint(seeded)}
+        record = store.record(key, partial(_train, store, seeded))
+        curve = [Point(*point) for point in record["curve"]]
+        found.append(Result(curve, record.get("rejected"), record.get("passes")))
+    return found
 
 
-def _mean(samples: list[float]) -> float | None:
-    return round(fmean(samples), 4) if samples else None
+def fingerprint(run: Run) -> str:
+    return hashlib.sha256(json.dumps(asdict(run), sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _train(store: Store, run: Run) -> Record:
+    checkpoint = store.folder / f"{fingerprint(run)}.pt"
+    data = load(run.task, store.data_folder, store.device)
+    result = Trainer(run, data, store.authors_file).fit(checkpoint)
+    checkpoint.unlink(missing_ok=True)
+    return vars(result) | {"data": source(store.data_folder, run.task.data)}
 
 
 class Trainer:
     def __init__(self, run: Run, data: Data, authors_file: Path | None = None) -> None:
         self.run, self.task, self.data = run, run.task, data
-        self.name, options = optimizers.parse(run.recipe)
+        self.name = optimizers.parse(run.recipe)[0]
         self.device = data.train[0].device
-        self.dtype = torch.bfloat16 if run.precision == "bfloat16" else torch.float32
         self.layout = torch.channels_last if self.task.channels_last else torch.contiguous_format
         self.steps_per_epoch = len(data.train[0]) // self.task.batch
         self.steps = self.task.epochs * self.steps_per_epoch
 
         torch.manual_seed(run.seed)
         self.model = getattr(models, self.task.model)(data.classes, **self.task.shape)
-        self.model.to(self.device, self.dtype, memory_format=self.layout)
+        self.model.to(self.device, memory_format=self.layout)
+        params, decay = self.model.parameters(), self.task.weight_decay
         self.optimizer = optimizers.build(
-            run.recipe, self.model.parameters(), run.lr, self.task.weight_decay, authors_file
+            run.recipe, params, run.lr, authors_file, weight_decay=decay
         )
         self.stateful: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
         if self.name == "adacn-paper":
-            from adacn_cuda import RhoScheduler
-
             self.stateful["ramp"] = RhoScheduler(self.optimizer, RAMP_STAGES)
-        if "secant" in options:
-            self.stateful["secant"] = Secant(self.optimizer, options["secant"])
 
         self.step = 0
         self.seconds = 0.0
         self.curve: list[Point] = []
         # Samples of the optimizer's diagnostics, by the names of Result's fields.
-        self.probes: dict[str, list[float]] = {"above_theta": [], "rejected": [], "passes": []}
+        self.probes: dict[str, list[float]] = {"rejected": [], "passes": []}
 
     def fit(self, checkpoint: Path) -> Result:
         if checkpoint.exists():
             self._load(checkpoint)
-        with tqdm(desc=str(self.run), total=self.steps, initial=self.step, leave=False) as bar:
+        with tqdm(desc=self.task.name, total=self.steps, initial=self.step, leave=False) as bar:
             while self._train_epoch(bar):
                 self._save(checkpoint)
-        above_theta, rejected, passes = self.probes.values()
+        rejected, passes = self.probes.values()
         counts = torch.tensor(passes).bincount().tolist() if passes else None
-        return Result(self.curve, _mean(above_theta), _mean(rejected), counts)
+        return Result(self.curve, round(fmean(rejected), 4) if rejected else None, counts)
 
     def _train_epoch(self, bar: tqdm) -> bool:
         """Returns whether the run goes on."""
@@ -116,17 +125,14 @@ class Trainer:
         count = self.task.evaluations
         marks = {self.step + self.steps_per_epoch * (i + 1) // count for i in range(count)}
         for batch in shuffled_batches(self.task, self.data.train):
-            started = self._clock()
+            started = clock(self.device)
             loss = self._cubic_step(batch) if self.name in optimizers.CUBIC else self._step(batch)
-            self.seconds += self._clock() - started
+            self.seconds += clock(self.device) - started
             self.step += 1
             bar.update()
-            if self.step % PROBE_EVERY == 0:
-                if not loss.isfinite():
-                    self._record(None, None)
-                    return False
-                if self.name.startswith("adacn"):
-                    self.probes["above_theta"].append(optimizers.share_above_theta(self.optimizer))
+            if self.step % PROBE_EVERY == 0 and not loss.isfinite():
+                self._record(None, None)
+                return False
             if self.step in marks:
                 self._record(self._score(self.data.validation), self._score(self.data.test))
                 bar.set_postfix(validation=self.curve[-1].validation)
@@ -137,9 +143,9 @@ class Trainer:
     def _step(self, batch: Batch) -> Tensor:
         assert self.run.lr is not None
         for group in self.optimizer.param_groups:
-            group["lr"] = self.run.lr * lr_factor((self.step + 0.5) / self.steps)
-        stepper = self.stateful.get("secant", self.optimizer)
-        loss = stepper.step(lambda: self._backward(batch))
+            group["lr"] = self.run.lr * optimizers.lr_factor((self.step + 0.5) / self.steps)
+        loss = self._backward(batch)
+        self.optimizer.step()
         if "ramp" in self.stateful:
             before, after = (s * RAMP_STAGES // self.steps for s in (self.step, self.step + 1))
             for _ in range(after - before):
@@ -168,8 +174,8 @@ class Trainer:
 
     def _logits(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
-            x = x.to(self.dtype, memory_format=self.layout)
-        with torch.autocast(self.device.type, torch.bfloat16, self.run.precision == "autocast"):
+            x = x.contiguous(memory_format=self.layout)
+        with torch.autocast(self.device.type, torch.bfloat16, self.run.autocast):
             return self.model(x).float().flatten(0, -2)
 
     def _loss(self, batch: Batch) -> Tensor:
@@ -193,19 +199,12 @@ class Trainer:
         epoch = round(self.step / self.steps_per_epoch, 2)
         self.curve.append(Point(epoch, round(self.seconds, 1), validation, test))
 
-    def _clock(self) -> float:
-        """Wall time on a GPU. On the CPU, process time, which leaves out other programs' turns."""
-        if self.device.type == "cpu":
-            return time.process_time()
-        torch.accelerator.synchronize(self.device)
-        return time.perf_counter()
-
     def _save(self, path: Path) -> None:
         states = {name: part.state_dict() for name, part in self.stateful.items()}
         progress = (self.step, self.seconds, [tuple(point) for point in self.curve], self.probes)
-        partial = path.with_suffix(".partial")
-        torch.save((states, progress), partial)
-        partial.replace(path)
+        unfinished = path.with_suffix(".partial")
+        torch.save((states, progress), unfinished)
+        unfinished.replace(path)
 
     def _load(self, path: Path) -> None:
         states, (self.step, self.seconds, curve, self.probes) = torch.load(path, self.device)

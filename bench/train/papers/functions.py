@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import optimizers, report
+from .. import optimizers, report
 
 Function = Callable[[Tensor, Tensor], Tensor]
 
@@ -21,9 +21,9 @@ CONTESTANTS: list[tuple[str, str, float | None, dict[str, tuple[float, float]]]]
     ("SGD", "sgd", 5e-4, {}),
     ("Adam", "adamw", 3e-2, {"betas": (0.9, 0.9)}),
     ("Apollo", "apollo", 2e-3, {}),
-    ("AdaCN, paper", "adacn:scope=global,eps=1e-8", 2e-3, {"betas": (0.9, 0.9)}),
+    ("AdaCN, paper", "adacn-paper", 2e-3, {"betas": (0.9, 0.9)}),
     ("AdaCN, defaults", "adacn", None, {}),
-    ("AdaCubic, defaults", "adacubic:seed=0", None, {}),
+    ("AdaCubic, paper", "adacubic-paper:seed=0", None, {}),
 ]
 
 

@@ -1,0 +1,1 @@
+"""The suite: small tasks that tell optimizers apart. Half choose constants, and half judge."""
