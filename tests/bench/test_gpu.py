@@ -12,6 +12,8 @@ from bench.gpu import __main__ as command
 from bench.gpu import stages
 from bench.gpu.ledger import FAILED, PASSED, SKIPPED, UNFINISHED, Ledger
 from bench.gpu.runner import Runner, Task
+from bench.train.papers.tasks import PRESETS
+from bench.train.suite.tasks import TASKS
 
 pytestmark = pytest.mark.integration
 ROOT = Path(__file__).parents[2]
@@ -150,6 +152,11 @@ def test_a_failed_build_stops_everything(tmp_path, monkeypatch, capsys):
     assert command.main(["--out", str(tmp_path)]) == 1
     output = capsys.readouterr().out
     assert "FAILED: build" in output and output.count("started") == 1
+
+
+def test_the_training_tasks_that_stages_name_exist():
+    assert {*stages.SYNTHETIC, *stages.ON_DATA} <= TASKS.keys()
+    assert set(stages.PAPERS) <= PRESETS["full"].keys()
 
 
 def test_the_tests_that_stages_name_exist():
