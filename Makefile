@@ -31,7 +31,7 @@ lint: .venv/.built .venv/.test .venv/.lint
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
-bench: .venv/.built .venv/.bench
+bench: .venv/.built .venv/.bench .venv/.peers
 	$(BIN)/python -m bench.speed $(ARGS)
 
 # Needs no network: it uses the torch that $(PYTHON) has, and the nvcc on PATH.

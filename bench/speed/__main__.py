@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from . import cubic, kernels, lifecycle, report, steps
+from . import cubic, kernels, lifecycle, machine_code, report, steps
 from .shapes import SHAPES
 from .timing import Bench, Row, add_options
 
@@ -19,12 +19,23 @@ SECTIONS = {
     "steps": steps.measure,
     "host": steps.measure_host,
     "kernels": kernels.measure,
+    "code": machine_code.measure,
     "cubic": cubic.measure,
     "cubic-default": cubic.measure_default,
     "training": lifecycle.measure_training,
     "scaling": lifecycle.measure_scaling,
 }
-IDENTITY = ("model", "case", "name", "backend", "elements", "width", "aligned")  # of a row
+IDENTITY = (
+    "model",
+    "case",
+    "name",
+    "backend",
+    "elements",
+    "width",
+    "aligned",
+    "weights",
+    "state",
+)  # of a row
 
 
 def machine(bench: Bench) -> Row:

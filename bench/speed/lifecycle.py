@@ -21,15 +21,15 @@ Make = Callable[[Any], Any]
 
 
 def _in_backward(params: Any) -> AdaCN:
-    optimizer = AdaCN(params, lr=0.01)
+    optimizer = AdaCN(params)
     optimizer.step_in_backward()
     return optimizer
 
 
 OPTIMIZERS: dict[str, Make] = {
     ADAMW: partial(torch.optim.AdamW, fused=True),
-    "AdaCN": partial(AdaCN, lr=0.01),
-    "AdaCN, bfloat16 state": partial(AdaCN, lr=0.01, state_dtype=torch.bfloat16),
+    "AdaCN": AdaCN,
+    "AdaCN, bfloat16 state": partial(AdaCN, state_dtype=torch.bfloat16),
     "AdaCN, in backward": _in_backward,
     "AdaCubic": AdaCubic,
 }

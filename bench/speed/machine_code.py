@@ -4,6 +4,7 @@ These are static counts along one path through the code. They need nvcc and no G
 """
 
 import re
+import shutil
 import subprocess
 import tempfile
 from collections import defaultdict
@@ -145,7 +146,7 @@ def disassemble() -> dict[tuple[str, str], list[Instruction]]:
 
 
 def measure(*_: object) -> Iterator[dict[str, object]]:
-    for (weights, state), code in disassemble().items():
+    for (weights, state), code in disassemble().items() if shutil.which("nvcc") else ():
         size = TYPES[weights][1]
         path = main_path(code, size * (5 if state == weights else 2))
         yield {

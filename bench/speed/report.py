@@ -7,10 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from .cubic import AUTHORS, LAZY
-from .steps import ADAMW, APOLLO, COMPILED
+from .peers import APOLLO
+from .steps import ADAMW, COMPILED
 from .timing import Row
 
 Results = dict[str, Any]
+OVER_ADAMW = {  # the most time on large models, on a CPU and on a GPU
+    "row": (1.35, 1.3),
+    "row, bfloat16 state": (1.0, 0.9),
+    "row, 8-bit state": (1.0, 0.7),
+    "row, 8-bit state and bfloat16 weights": (1.0, 0.5),
+}
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -50,7 +57,7 @@ def _adacn_targets(rows: Sequence[Row], gpu: bool) -> Iterator[Row]:
     ours = "cuda" if gpu else "cpu"
     for ms in _by_name(rows, ["model", "parameters"], "ms"):
         model, size = ms["model"], ms["parameters"]
-        row, narrow = ms[f"{ours} row"], ms[f"{ours} row, bfloat16 state"]
+        row = ms[f"{ours} row"]
         copy = {r["name"]: r["copy_ms"] for r in rows if r["model"] == model}
         if gpu and size >= 1e8:
             for scope, moved in {"row": 36, "tensor": 48, "global": 48}.items():
@@ -61,15 +68,12 @@ def _adacn_targets(rows: Sequence[Row], gpu: bool) -> Iterator[Row]:
             yield _target(
                 "Triton's speed-up on compiled", model, ms[COMPILED] / ms["triton row"], 1
             )
-        yield _target("speed-up on compiled", model, ms[COMPILED] / row, 2 if gpu else 1.75)
-        if not gpu:
-            yield _target("speed-up on compiled, bfloat16 state", model, ms[COMPILED] / narrow, 2)
+        yield _target("speed-up on compiled", model, ms[COMPILED] / row, 2)
         if APOLLO in ms:
             yield _target("speed-up on Apollo", model, ms[APOLLO] / row, 10 if gpu else 6)
-        if size >= 1e7:
-            yield _target("time over AdamW's", model, row / ms[ADAMW], 1.3, True)
-        if size >= 1e7 and gpu:
-            yield _target("time over AdamW's, bfloat16 state", model, narrow / ms[ADAMW], 0.9, True)
+        for variant, goals in OVER_ADAMW.items() if size >= 1e7 else ():
+            ratio = ms[f"{ours} {variant}"] / ms[ADAMW]
+            yield _target(f"time over AdamW's, {variant}", model, ratio, goals[gpu], True)
         if model in (("ResNet-20", "DenseNet-121") if gpu else ("300 tiny tensors",)):
             yield _target("speed-up on AdamW", model, ms[ADAMW] / row, 2)
 
@@ -109,6 +113,7 @@ def markdown(results: Results) -> str:
         "At a glance": results.get("glance"),
         "Passes, GB/s": pivot(kernels, ["backend", "elements", "width", "aligned"], "GB/s"),
         "optimizer.step(), ms": pivot(by_model, ["optimizer"], "ms"),
+        "The CUDA update's machine code for sm_90 (static)": results.get("code"),
         "Host time, 300 tensors": results.get("host"),
         "AdaCubic.paper": results.get("cubic"),
         "AdaCubic, whole training steps": results.get("cubic-default"),
@@ -126,8 +131,8 @@ def plot(results: Results, path: Path) -> None:
     series = {
         f"{ours} row, bfloat16 state": ("AdaCN, bfloat16 state", "#7fb2e5"),
         f"{ours} row": ("AdaCN", "#1f5fa8"),
-        COMPILED: ("torch.compile of Algorithm 1", "#e08a2e"),
-        APOLLO: ("Apollo", "#8c8c8c"),
+        COMPILED: ("torch.compile of AdaCN", "#e08a2e"),
+        "torchao AdamW8bit": ("torchao's 8-bit AdamW", "#8c8c8c"),
     }
     lines = _by_name(results["steps"], ["model"], "ms")
     figure = Figure(figsize=(9, 3.8), layout="constrained")

@@ -42,5 +42,10 @@ SHAPES: dict[str, Callable[[], Shapes]] = {
     "1B transformer": _transformer_1b,
     "ConvNeXt-T": _of(torchvision.models.convnext_tiny),
     "Swin-T": _of(torchvision.models.swin_t),
+    "rows of 1,200 to 1,800": lambda: [(2000, width) for width in range(1200, 1900, 100)],
+    "stacked experts": lambda: [(8, 1024, 2048)] * 2,
+    "ViT-B/32": _of(torchvision.models.vit_b_32),
+    "EfficientNetV2-S": _of(torchvision.models.efficientnet_v2_s),
+    "RegNetY-8GF": _of(torchvision.models.regnet_y_8gf),
     "embedding tables": lambda: [(250_000, 16)] * 4 + [(250_000, 1)] * 4,
 }

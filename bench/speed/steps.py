@@ -4,8 +4,6 @@ import gc
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +11,22 @@ from torch import Tensor
 
 from adacn_cuda import AdaCN
 
-from .peers import ALGORITHM1, CompiledAlgorithm1
+from . import peers
+from .peers import CompiledAdaCN
 from .shapes import SHAPES, Shapes
 from .timing import Bench, Job, Row
 
-ADAMW, COMPILED, APOLLO, COPY = "fused AdamW", "compiled Algorithm 1", "Apollo", "copy"
+ADAMW, COMPILED, COPY = "fused AdamW", "torch.compile", "copy"
 GLANCE = ("ResNet-50", "GPT-2")
 VARIANTS: dict[str, dict[str, Any]] = {
     "row": {},
     "row, bfloat16 state": {"state_dtype": torch.bfloat16},
+    "row, 8-bit state": {"state_dtype": torch.float8_e4m3fn},
+    "row, 8-bit state and bfloat16 weights": {
+        "state_dtype": torch.float8_e4m3fn,
+        "dtype": torch.bfloat16,
+    },
+    "row, absolute": {"units": "absolute"},
     "tensor": {"scope": "tensor"},
     "global": {"scope": "global"},
     "row, bfloat16 weights and state": {"state_dtype": torch.bfloat16, "dtype": torch.bfloat16},
@@ -34,7 +39,6 @@ class Contestant(NamedTuple):
     make: Callable[[list[Tensor]], Any]
     footprint: int = 20  # bytes per parameter of weights, gradients and state
     dtype: torch.dtype = torch.float32
-    flat: bool = False
     graph: bool = False
 
 
@@ -47,12 +51,12 @@ def _ours(backend: str, dtype: torch.dtype = torch.float32, **options: Any) -> C
 def contestants(bench: Bench) -> dict[str, Contestant]:
     """Those that the targets compare come first, so that they share a heat if memory allows."""
     adamw = partial(torch.optim.AdamW, fused=True)
-    compiled = Contestant(CompiledAlgorithm1, CompiledAlgorithm1.FOOTPRINT, flat=True)
+    compiled = Contestant(CompiledAdaCN, CompiledAdaCN.FOOTPRINT)
     found = {ADAMW: Contestant(adamw, 16), COMPILED: compiled}
     for variant, options in VARIANTS.items():
         found |= {f"{backend} {variant}": _ours(backend, **options) for backend in bench.backends}
-    if find_spec("pytorch_optimizer"):  # an offline machine may lack it
-        found[APOLLO] = Contestant(import_module("pytorch_optimizer").ApolloDQN)
+    if not bench.quick:
+        found |= {name: Contestant(make) for name, make in peers.installed().items()}
     found["fused SGD"] = Contestant(partial(torch.optim.SGD, momentum=0.9, fused=True), 12)
     if bench.gpu:
         found[f"{ADAMW}, graph"] = Contestant(partial(adamw, capturable=True), 16, graph=True)
@@ -77,7 +81,7 @@ class Run:
     """One optimizer on random weights, with gradients cut from a new place in `pool`."""
 
     def __init__(self, contestant: Contestant, shapes: Shapes, pool: Tensor) -> None:
-        self.shapes = [(sum(map(math.prod, shapes)),)] if contestant.flat else shapes
+        self.shapes = shapes
         self.pool, self.dtype, self.turn = pool, contestant.dtype, 0
         self.params = [p.requires_grad_() for p in self._draw()]
         self.optimizer = contestant.make(self.params)
@@ -129,14 +133,14 @@ def shapes_of(bench: Bench, model: str) -> Shapes:
 def room(bench: Bench, shapes: Shapes) -> float:
     """Bytes per parameter beside the pool, the copy and fresh gradients, or 0 if too few."""
     left = bench.memory / sum(map(math.prod, shapes)) - 12
-    return left if left >= CompiledAlgorithm1.FOOTPRINT else 0
+    return left if left >= CompiledAdaCN.FOOTPRINT else 0
 
 
 def check(bench: Bench, name: str, contestant: Contestant, shapes: Shapes) -> None:
     """Compares with the reference, on the first rows of each distinct shape."""
     options = getattr(contestant.make, "keywords", {})
     if name == COMPILED:
-        options, shapes = ALGORITHM1, [(10_000,)]
+        options, shapes = {}, [(24, 100), (100,)]
     elif "backend" not in options:
         return
     sample = _sample(shapes, 24)

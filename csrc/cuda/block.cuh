@@ -79,7 +79,8 @@ struct Block {
   // thread's tally. All loads are issued before the first use, to keep many bytes in flight.
   template <class Result, class F, class... Operands>
   KERNEL_FN Result map(Slice slice, F visit, Operands... operands) const {
-    using Share = FullSpan<kWidest<Element<Operands>...>>;
+    using Full = FullSpan<kWidest<Element<Operands>...>>;  // of which five operands fit
+    using Share = Span<Full::kPack, Full::kPacks / (sizeof...(Operands) > 5 ? 2 : 1)>;
     Result result;
 #pragma unroll 1
     for (Share span(slice, threadIdx.x, kThreads); !span.done(); span.advance()) {

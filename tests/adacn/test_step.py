@@ -14,7 +14,7 @@ from tests.support.helpers import (
 
 def test_adacn_runs_its_closure_with_grad_enabled_and_returns_the_result(fast):
     (p,) = fast.params([(3,)])
-    start, optimizer = p.detach().clone(), fast.adacn([p], lr=1.0)
+    start, optimizer = p.detach().clone(), fast.adacn([p], units="absolute", lr=1.0)
     assert optimizer.step() is None and optimizer.state[p]["step"] == 0
     with torch.no_grad():
         assert optimizer.step(lambda: p.sum().backward() or "loss") == "loss"
@@ -23,7 +23,7 @@ def test_adacn_runs_its_closure_with_grad_enabled_and_returns_the_result(fast):
 
 def test_a_plain_tensor_with_a_gradient_steps_even_in_inference_mode(fast):
     p = torch.zeros(3, device=fast.device)
-    optimizer = fast.adacn([p], lr=1.0, rho=0.0)
+    optimizer = fast.adacn([p], units="absolute", lr=1.0, rho=0.0)
     p.grad = torch.ones_like(p)
     with torch.inference_mode():
         optimizer.step()
@@ -36,7 +36,7 @@ def test_a_float32_gradient_for_a_bfloat16_weight(fast):
     p = torch.zeros(3, dtype=torch.bfloat16, device=fast.device, requires_grad=True)
     p.grad_dtype = torch.float32
     p.grad = torch.full((3,), 2.0, device=fast.device)
-    fast.adacn([p], lr=1.0, betas=(0.0, 0.0)).step()
+    fast.adacn([p], units="absolute", lr=1.0, betas=(0.0, 0.0)).step()
     assert p.tolist() == [-2] * 3
 
 

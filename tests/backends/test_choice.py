@@ -29,7 +29,7 @@ with warnings.catch_warnings(record=True) as caught:
     for backend in ("auto", "auto", "triton"):
         p, q = (torch.ones(3, device=device, requires_grad=True) for _ in range(2))
         p.grad = torch.ones_like(p)
-        optimizer = AdaCN([p], lr=0.25, backend=backend)
+        optimizer = AdaCN([p], lr=0.25, units="absolute", backend=backend)
         optimizer.step()
         AdaCubic.paper([q], xi0=100.0, lr=0.5, backend=backend).step(lambda: q.square().sum())
         print(optimizer.backend, round(p[0].item(), 5), round(q[0].item(), 5))

@@ -33,6 +33,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
         ("tensor", torch.float16, {}),
         ("global", torch.float64, {}),
         ("row", torch.bfloat16, {"state_dtype": torch.bfloat16}),
+        ("row", torch.bfloat16, {"state_dtype": torch.float8_e4m3fn}),
         ("adacubic", torch.float32, {"hessian_every": 2, "seed": 2**40 + 5}),
         ("adacubic-relative", torch.float32, {"hessian_every": 2, "seed": 2**40 + 5}),
         ("adacubic-relative", torch.float64, {"hessian_every": None}),

@@ -22,7 +22,9 @@ def test_ten_thousand_tensors(fast, either):
         p.data += p.sign()  # so that relative units give each tensor the same, greatest scale
     one.data = torch.stack(many).detach()
     for params in (many, [one]):
-        optimizer = build(either, fast, params, **({"rho": 0.0} if either == "row" else {}))
+        optimizer = build(
+            either, fast, params, **({"rho": 0.0, "units": "absolute"} if either == "row" else {})
+        )
         for _ in range(2):
             closure = lambda: torch.stack(params).cosh().sum()  # noqa: B023, E731
             if either == "row":

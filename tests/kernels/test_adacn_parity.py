@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from adacn_cuda.flat import tiling
 from tests.support.helpers import (
     GPU,
     REFERENCE,
@@ -20,11 +21,11 @@ from tests.support.parity import TOLERANCE, check_against_algorithm1
 
 SMALL = [(), (37,), (5, 4, 3, 3), (3, 200)]
 # Every team size, full and ragged, rows that overflow the registers, and rows that are split.
-WIDTHS = [1, 3, 8, 27, 64, 100, 256, 300, 768, 2048, 4096, 4099, 9000, 16384, 16385, 20000]
+WIDTHS = [1, 3, 8, 9, 16, 27, 64, 100, 256, 300, 768, 2048, 4096, 4099, 9000, 16384, 16385, 20000]
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("scope", [*SCOPES, "relative"])
 def test_hundreds_of_noisy_steps(target, scope, dtype):
     check_against_algorithm1(target, scope, dtype, SMALL, 24 if target.interpreted else 200)
 
@@ -32,21 +33,33 @@ def test_hundreds_of_noisy_steps(target, scope, dtype):
 @pytest.mark.integration
 @pytest.mark.skipif(GPU, reason="with a GPU, Triton is not interpreted")
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("scope", [*SCOPES, "relative"])
 def test_all_of_those_steps_in_the_interpreter(scope, dtype):
     check_against_algorithm1(Target("triton", "cpu"), scope, dtype, SMALL, 200)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("scope", [*SCOPES, "relative"])
 def test_every_row_width_with_clipping(target, scope, dtype):
     shapes = [(max(2, min(300, 5000 // width)) + 1, width) for width in WIDTHS] + [(17001,)]
     check_against_algorithm1(target, scope, dtype, shapes, 3, max_grad_norm=900.0)
 
 
+@pytest.mark.parametrize("fault", [{"fresh_share": 0.29}, {"growth": 3}], ids=str)
+def test_another_rule_is_told_apart(fault):
+    with pytest.raises(AssertionError):
+        check_against_algorithm1(REFERENCE, "relative", torch.float32, SMALL, 24, **fault)
+
+
+def test_tiles_of_several_rounds(kernels, monkeypatch):
+    monkeypatch.setattr(tiling, "LARGE", 2**10)
+    shapes = [(4100, 1), (300, 16), (300, 40), (7, 3000)]
+    check_against_algorithm1(kernels, "relative", torch.float32, shapes, 3)
+
+
 def test_two_steps_by_hand(target):
     x = torch.tensor([1.0, 2.0], dtype=torch.float64, device=target.device, requires_grad=True)
-    optimizer = target.adacn([x], lr=0.5, betas=(0.5, 0.5), eps=0, rho=2, theta=1)
+    optimizer = target.adacn([x], lr=0.5, betas=(0.5, 0.5), eps=0, rho=2, theta=1, units="absolute")
     x.grad = x.new_tensor([6, 8])
     optimizer.step()  # D = theta, so s = -lr g = (-3, -4), of norm 5
     assert x.tolist() == pytest.approx([-2, -2], abs=1e-14)
@@ -62,7 +75,7 @@ def test_two_steps_by_hand(target):
 @given(st.sampled_from(SCOPES), st.integers(1, 5), st.integers(1, 70), st.integers(0, 10**6))
 def test_weak_secant_equation(target, scope, rows, width, seed):
     (p,) = target.params([(rows, width)], torch.float64, seed)
-    optimizer = target.adacn([p], eps=0, scope=scope)
+    optimizer = target.adacn([p], eps=0, scope=scope, units="absolute")
     points, grads = [], []
     for k in range(3):
         points.append(p.detach().clone())
@@ -84,7 +97,7 @@ def test_the_scopes_differ():
     assert min(relative_error(results[i], results[i - 1]) for i in range(3)) > 1e-2
 
 
-@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_rounding_follows_the_reference(kernels, dtype, state_dtype):
     """With other random bits, a third of the 16-bit values would differ."""
@@ -102,5 +115,5 @@ def test_rounding_follows_the_reference(kernels, dtype, state_dtype):
     assert_near(*results, 1e-3)
     for ours, theirs in zip(*results, strict=True):
         for key, value in ours.items():
-            if value.itemsize == 2:
-                assert (value != theirs[key]).float().mean() < 0.01, key
+            if value.itemsize <= 2:
+                assert (value.float() != theirs[key].float()).float().mean() < 0.01, key

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from adacn_cuda import backends
+from bench.speed import machine_code
 from tests.support import emulator
 from tests.support.helpers import Target
 from tests.support.parity import check_against_algorithm1
@@ -43,11 +44,23 @@ def test_the_main_paths_move_16_bytes_at_a_time_and_use_no_atomics(compiled):
         return len(re.findall(rf"{op}\.global[\w.]*\.(?:v4\.[bfu]32|v2\.[bfu]64)", code))
 
     assert wide("UpdateIfffE", "ld") >= 4 * 5 and wide("UpdateIfffE", "st") >= 4 * 4
-    assert wide("UpdateINS_10BFloat16OfItEES3_S3_E", "ld") >= 2 * 5
+    assert wide("UpdateINS_8BFloat16ES3_S3_E", "ld") >= 2 * 5
     assert wide("DotIfffE", "ld") >= 4 * 3 and wide("PaperModelIfEEfEE", "ld") >= 4 * 2
     assert wide("TrialIfE", "st") >= 4 * 3
     assert wide("AbsorbIfE", "st") >= 4 * 2 and wide("MoveIfE", "ld") >= 4 * 3
     assert not any(re.search(r"\b(atom|red)\.", code) for code in compiled[1].values())
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_update_issues_a_rows_loads_before_it_waits_for_one():
+    rows = list(machine_code.measure())
+    assert [row["waits between loads"] for row in rows] == [0] * len(machine_code.VARIANTS)
+
+
+def test_a_wait_between_loads_is_seen():
+    load = machine_code.Instruction("@P0 LDG.E.128", sets=2, awaits=0, jump=None, ends=False)
+    unpack = machine_code.Instruction("PRMT", sets=7, awaits=1 << 2, jump=None, ends=False)
+    assert machine_code.waits_between_loads([load, unpack, load, load, unpack]) == 1
 
 
 @pytest.mark.parametrize("barrier", ["every warp has written", "every warp has read"])

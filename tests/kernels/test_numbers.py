@@ -29,16 +29,16 @@ def all_finite(optimizer):
     return all(t.isfinite().all() for entry in snapshot(optimizer) for t in entry.values())
 
 
-@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize(("scope", "units"), [("row", None), *((s, "absolute") for s in SCOPES)])
 @pytest.mark.parametrize(
     "options",
     [{}, {"lr": 30.0, "eps": 0.0, "rho": 0.0}, {"max_grad_norm": 1.0, "theta": 1e-30}],
     ids=["defaults", "undamped", "clipped"],
 )
-def test_extreme_gradients_leave_adacn_finite(target, scope, options):
+def test_extreme_gradients_leave_adacn_finite(target, scope, units, options):
     dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
     params = [target.params([(2, 6)], dtype)[0] for dtype in dtypes]
-    optimizer = target.adacn(params, scope=scope, **options)
+    optimizer = target.adacn(params, scope=scope, units=units, **options)
     for k, size in enumerate(["zero", "tiny", "max", "max", "one", "tiny", "max", "zero"]):
         for p in params:
             value = {"zero": 0, "one": 1}.get(size, getattr(torch.finfo(p.dtype), size, None))
@@ -152,7 +152,7 @@ def test_small_updates_to_16_bit_weights_add_up(target, dtype):
     steps = 40 if target.interpreted else 1000
     p = torch.ones(4096, dtype=dtype, device=target.device, requires_grad=True)
     p.grad = torch.ones_like(p)
-    optimizer = target.adacn([p], lr=1e-4, rho=0.0)
+    optimizer = target.adacn([p], lr=1e-4, rho=0.0, units="absolute")
     for _ in range(steps):
         optimizer.step()
     assert 1 - p.double().mean().item() == pytest.approx(steps * 1e-4, rel=0.3 / steps**0.5)
@@ -161,7 +161,7 @@ def test_small_updates_to_16_bit_weights_add_up(target, dtype):
 def test_bfloat16_state_does_not_stall(fast):
     (p,) = fast.params([(4096,)])
     p.grad = torch.zeros_like(p)
-    optimizer = fast.adacn([p], state_dtype=torch.bfloat16)
+    optimizer = fast.adacn([p], state_dtype=torch.bfloat16, units="absolute")
     for _ in range(3000):
         optimizer.step()
     state = optimizer.state[p]
@@ -207,6 +207,7 @@ def test_a_bad_hyperparameter_that_only_the_device_sees_skips_the_step(
     for old, new in zip(before, snapshot(optimizer), strict=True):
         kept = old.keys() & {"x", "exp_avg", "exp_avg_sq", "curvature", "hessian", "xi"}
         assert_same(*({key: side[key] for key in kept} for side in (old, new)))
+        assert new.get("last_norm_sq", 0) == 0
     assert optimizer.skipped == {"row": 5, "global": 2, "adacubic": 1}[kind] and all_finite(
         optimizer
     )
@@ -227,5 +228,41 @@ def test_a_subnormal_second_moment(target, monkeypatch):
         monkeypatch.setattr(InterpreterBuilder, "create_sqrt", flushing(np.sqrt))
     p = torch.zeros(40, device=target.device, requires_grad=True)
     p.grad = torch.full_like(p, 2.0**-66)
-    target.adacn([p], lr=1.0, betas=(0.0, 0.0), theta=2.0**-66).step()  # V = 2^-132
-    torch.testing.assert_close(p.detach(), -torch.ones_like(p))
+    target.adacn([p], lr=1.0, betas=(0.0, 0.0), theta=2.0**-66, units="absolute").step()
+    # V = 2^-132 counts as 2^-126, the least normal number.
+    torch.testing.assert_close(p.detach(), torch.full_like(p, -(2.0**-3)))
+
+
+@pytest.mark.parametrize(
+    ("scale", "tolerance"), [(1e-6, 1e-5), (1e6, 1e-5), (1e-30, 0.3), (1e30, 0.3)]
+)
+def test_the_scale_of_the_loss_does_not_matter_to_adacn(target, scale, tolerance):
+    """Where g^2 leaves float32's range, the mean of |g| stands in for the rms."""
+    moves = []
+    for factor in (1, scale):
+        params = target.params(SHAPES)
+        for p in params:
+            p.data.zero_()
+        optimizer = target.adacn(params)
+        for k in range(3):
+            for p in params:
+                p.grad = (noise(p, k) * factor).float()
+            params[0].grad[1] = 0
+            optimizer.step()
+        moves.append(params)
+        assert optimizer.skipped == 0 and not params[0][1].any()
+    assert relative_error(*moves) < tolerance
+
+
+def test_8_bit_state_is_3_bytes_a_parameter_and_rounds_without_bias(fast):
+    means = []
+    for state_dtype in (None, "float8_e4m3fn"):
+        (p,) = fast.params([(2, 8192)])
+        p.grad = torch.tensor([1.0, 1e-3], device=fast.device).repeat(2, 4096)  # 1e-3 is subnormal
+        optimizer = fast.adacn([p], state_dtype=state_dtype, betas=(0.9, 0.999), eps=1e18, rho=0.0)
+        for _ in range(1000):
+            optimizer.step()
+        state = [optimizer.state[p][key] for key in ("exp_avg", "exp_avg_sq", "curvature")]
+        means.append([t.double().view(-1, 2).mean(0) for t in state[:2]])
+    torch.testing.assert_close(*means, rtol=0.02, atol=0)
+    assert sum(t.nbytes for t in state) == 3 * p.numel()

@@ -14,6 +14,7 @@ DTYPES = {
     "float32": (torch.float32, None),
     "bfloat16 state": (torch.float32, torch.bfloat16),
     "bfloat16": (torch.bfloat16, torch.bfloat16),
+    "float8 state": (torch.bfloat16, torch.float8_e4m3fn),
     "float16": (torch.float16, None),
     "float64": (torch.float64, None),
 }

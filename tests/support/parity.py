@@ -18,6 +18,10 @@ def check_against_algorithm1(target, scope, dtype, shapes, steps, max_grad_norm=
     """`scope` may also be "relative", for rows in relative units. `faults` go to that oracle."""
     relative = scope == "relative"
     params = target.params(shapes, dtype)
+    # Relative steps are small shares of the weights, or of 0.02. float32 shows them only near 0.
+    size = 1e-4 if relative and dtype == torch.float32 else 1
+    for p in params:
+        p.data *= size
     half = len(params) // 2
     optimizer = target.adacn(
         [
@@ -34,8 +38,8 @@ def check_against_algorithm1(target, scope, dtype, shapes, steps, max_grad_norm=
     for k in range(steps):
         for j, group in enumerate(optimizer.param_groups):
             group["lr"] = 0.1 + 0.05 * math.sin(k / 7 + j)
-            group["lr"] *= 30 if relative else 1  # so that float32 weights can show each step
             group["rho"] = 20 + 10 * math.cos(k / 5)
+            group["rho"] /= 10 if relative else 1
             group["betas"] = (0.7 + 0.1 * math.sin(k / 3), 0.99 - 0.01 * j)
             group["theta"] = 0.5 + 0.1 * (k % 3)
             group["eps"] = 1e-4 * (1 + k % 2)

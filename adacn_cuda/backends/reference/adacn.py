@@ -173,7 +173,8 @@ class Parameter:
         slope, norm_sq, weights, skipped = self.sums
         if self.shared:
             skipped = skipped > 0
-            self.remember(skipped, slope, self.measure(*self.secants[2:].to(self.grad_rms))[1])
+            lost = skipped | (bool(self.args.global_scope) & ~self.args.totals[2].isfinite())
+            self.remember(lost, slope, self.measure(*self.secants[2:].to(self.grad_rms))[1])
         if self.group.relative and not self.weight_unit and not skipped:
             rms = (weights / self.entry.elements).sqrt().nan_to_num(0, 0, 0)
             self.weight_unit.copy_(rms.clamp(LEAST_UNIT, MOST_VECTOR_UNIT if self.vector else None))
