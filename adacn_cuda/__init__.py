@@ -7,4 +7,4 @@ if not defer_to_installed_copy():
     from .adacubic import AdaCubic, LastStep
 
 __all__ = ["AdaCN", "AdaCubic", "LastStep", "RhoScheduler"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

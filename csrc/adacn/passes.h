@@ -173,7 +173,10 @@ struct Commit {
       if (args.group(tensor).relative && args.weight_unit[tensor] == 0 && skipped == 0) {
         const double rms = finite_or_zero(std::sqrt(sums[kWeights] / entry.elements));
         const bool vector = entry.first_range == tensor;
-        args.weight_unit[tensor] = larger(vector ? smaller(rms, kMostVectorUnit) : rms, kLeastUnit);
+        const double of_matrix =
+            sums[kWeights] == 0 ? std::sqrt(1.0 / larger(entry.segment, 1)) : rms;
+        args.weight_unit[tensor] =
+            larger(vector ? smaller(rms, kMostVectorUnit) : of_matrix, kLeastUnit);
       }
       args.step[tensor] += 1;
       args.last_norm_sq[tensor] = smaller(sums[kSquares], kCurvatureLimit * kCurvatureLimit);

@@ -51,6 +51,17 @@ def test_another_rule_is_told_apart(fault):
         check_against_algorithm1(REFERENCE, "relative", torch.float32, SMALL, 24, **fault)
 
 
+def test_the_unit_of_each_kind_of_tensor(target):
+    sizes = {(4, 16): 0.0, (5, 16): 0.5, (6, 16): 1e-3, (4,): 0.0, (5,): 0.05, (6,): 1.0}
+    params = target.params(sizes, torch.float64)
+    optimizer = target.adacn(params)
+    for p, size in zip(params, sizes.values(), strict=True):
+        p.data.fill_(size)
+    descend(optimizer, range(2))
+    units = [optimizer.state[p]["weight_unit"].item() for p in params]
+    assert units == pytest.approx([16**-0.5, 0.5, 0.02, 0.02, 0.05, 0.1])
+
+
 def test_tiles_of_several_rounds(kernels, monkeypatch):
     monkeypatch.setattr(tiling, "LARGE", 2**10)
     shapes = [(4100, 1), (300, 16), (300, 40), (7, 3000)]

@@ -50,6 +50,7 @@ class RelativeAdaCN:
         self.s[i], self.G[i], self.B[i] = s, G, B
         if k == 1:
             rms = x.square().mean().sqrt().item()
+            rms = rms if x.any() or x.ndim < 2 else x[0].numel() ** -0.5
             self.w[i] = max(rms if x.ndim > 1 else min(rms, 0.1), 0.02)
         self.above_theta += int((B.abs() > theta).sum())
         self.shifted += int(k > 1 and shift > theta)

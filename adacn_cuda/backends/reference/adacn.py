@@ -177,6 +177,8 @@ class Parameter:
             self.remember(lost, slope, self.measure(*self.secants[2:].to(self.grad_rms))[1])
         if self.group.relative and not self.weight_unit and not skipped:
             rms = (weights / self.entry.elements).sqrt().nan_to_num(0, 0, 0)
+            if not (self.vector or weights):
+                rms += max(self.entry.segment, 1) ** -0.5
             self.weight_unit.copy_(rms.clamp(LEAST_UNIT, MOST_VECTOR_UNIT if self.vector else None))
         self.step += 1
         self.last_norm_sq.copy_(norm_sq.clamp(max=LIMIT**2))
