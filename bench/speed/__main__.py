@@ -4,6 +4,7 @@ import argparse
 import json
 import platform
 import subprocess
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from . import cubic, kernels, lifecycle, machine_code, report, steps
 from .shapes import SHAPES
 from .timing import Bench, Row, add_options
 
-SECTIONS = {
+SECTIONS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "glance": steps.measure_glance,
     "steps": steps.measure,
     "host": steps.measure_host,

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adacn_cuda import AdaCubic
+from adacn_cuda.backends import BackendName
 from bench import authors, models
 
 from .steps import ADAMW
@@ -81,7 +82,7 @@ def _jobs(
     def new_batch() -> None:
         x.normal_(), y.random_(10)
 
-    def ours(backend: str, every: int = 1, graph: bool = False) -> Job:
+    def ours(backend: BackendName, every: int = 1, graph: bool = False) -> Job:
         twin = copy.deepcopy(model)
         optimizer = AdaCubic.paper(twin.parameters(), hessian_every=every, backend=backend)
         step = partial(optimizer.step, clock.counting(partial(_loss, twin, x, y)))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from adacn_cuda import AdaCN, AdaCubic
+from adacn_cuda.backends import BackendName
 
 from .steps import Contestant, check
 from .timing import Bench, Job, Row, summary
@@ -30,7 +31,7 @@ def _random(bench: Bench, size: int, width: int, aligned: bool) -> Tensor:
     return (flat[:-1] if aligned else flat[1:]).view(rows, width)
 
 
-def _adacn_jobs(x: Tensor, g: Tensor, backend: str) -> dict[str, Job]:
+def _adacn_jobs(x: Tensor, g: Tensor, backend: BackendName) -> dict[str, Job]:
     x.grad = g
     optimizer = AdaCN([x], max_grad_norm=1e9, backend=backend)
     optimizer.step()
@@ -39,7 +40,7 @@ def _adacn_jobs(x: Tensor, g: Tensor, backend: str) -> dict[str, Job]:
     return {name: Job(partial(bucket.run, f"adacn_{name}")) for name in names}
 
 
-def _time_adacubic(bench: Bench, x: Tensor, g: Tensor, backend: str) -> dict[str, Row]:
+def _time_adacubic(bench: Bench, x: Tensor, g: Tensor, backend: BackendName) -> dict[str, Row]:
     """Times the passes inside real steps, since each works on what those before it have left."""
     paper = _time_passes(bench, x, g, AdaCubic.paper([x], backend=backend), PAPER)
     default = AdaCubic([x], trial_every=None, backend=backend)

@@ -61,7 +61,9 @@ def parse(listing: str) -> list[Instruction]:
 def _edges(code: list[Instruction]) -> tuple[dict[int, list[int]], set[tuple[int, int]]]:
     """What may follow each instruction, in topological order; and the jumps that close a loop."""
     forward: dict[int, list[int]] = {}
-    loops, open_, stack = set(), set(), [(0, False)]
+    loops: set[tuple[int, int]] = set()
+    open_: set[int] = set()
+    stack = [(0, False)]
     while stack:
         at, leaving = stack.pop()
         each = code[at]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from adacn_cuda import AdaCN
+from adacn_cuda.backends import BackendName
 
 from . import peers
 from .peers import CompiledAdaCN
@@ -42,7 +43,7 @@ class Contestant(NamedTuple):
     graph: bool = False
 
 
-def _ours(backend: str, dtype: torch.dtype = torch.float32, **options: Any) -> Contestant:
+def _ours(backend: BackendName, dtype: torch.dtype = torch.float32, **options: Any) -> Contestant:
     state = options.get("state_dtype", torch.promote_types(dtype, torch.float32))
     footprint = 2 * dtype.itemsize + 3 * state.itemsize
     return Contestant(partial(AdaCN, backend=backend, **options), footprint, dtype)

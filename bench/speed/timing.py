@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from adacn_cuda.backends import BackendName
+
 Row = dict[str, Any]
 
 
@@ -26,7 +28,7 @@ class Bench:
     quick: bool = False  # tiny sizes and few rounds, to check that everything runs
     authors: Path | None = None
     models: list[str] | None = None
-    backends: Sequence[str] = ()  # the best first; by default all that the device has
+    backends: Sequence[BackendName] = ()  # the best first; by default all that the device has
 
     def __post_init__(self) -> None:
         self.gpu = self.device.type == "cuda"
