@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -21,7 +22,10 @@ def kernel_of(name: str) -> Any:
 
 def options_of(name: str) -> dict[str, Any]:
     """AdaCubic holds a whole tile in registers, so it spreads it over more threads."""
-    return {"num_warps": 8 if name.startswith("adacn") else 16, "enable_fp_fusion": True}
+    warps = 8 if name.startswith("adacn") else 16
+    # Two blocks then fit a multiprocessor, and one computes while the other waits for memory.
+    registers = {} if torch.version.hip else {"maxnreg": 2**16 // (2 * 32 * warps)}
+    return {"num_warps": warps, "enable_fp_fusion": True} | registers
 
 
 def constants(weights: str, gradients: str, state: str) -> dict[str, Any]:
