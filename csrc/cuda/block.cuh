@@ -50,7 +50,8 @@ struct Block {
     if (lanes <= kWarp) return exchange<kWarp>(result, lanes), result;
     exchange<kWarp>(result, kWarp);
 
-    __shared__ typename Result::Value warps[Result::kSize][kThreads / kWarp];
+    static_assert(Result::kSize <= kLargestTally);
+    auto* const warps = mailboxes<typename Result::Value>();
     if (threadIdx.x % kWarp == 0) {
       UNROLL for (int k = 0; k < Result::kSize; ++k) warps[k][threadIdx.x / kWarp] = result.at[k];
     }
@@ -90,6 +91,15 @@ struct Block {
   }
 
  private:
+  static constexpr int kLargestTally = 8;
+
+  // Where each warp leaves its sums. All reductions of one type share them.
+  template <class Value>
+  static KERNEL_FN auto* mailboxes() {
+    __shared__ Value warps[kLargestTally][kThreads / kWarp];
+    return warps;
+  }
+
   // Among `lanes` neighbours in a warp, or kMost if that is fewer.
   template <int kMost, class Result>
   static KERNEL_FN void exchange(Result& result, int lanes) {

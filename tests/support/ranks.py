@@ -295,8 +295,7 @@ def zero_redundancy():
     for scope in SCOPES[:2]:
         model = DDP(network())
         first, second = (
-            ZeroRedundancyOptimizer(model.parameters(), AdaCN, lr=0.2, scope=scope)
-            for _ in range(2)
+            ZeroRedundancyOptimizer(model.parameters(), AdaCN, scope=scope) for _ in range(2)
         )
         train(model, first, range(3))
         first.consolidate_state_dict()
@@ -309,7 +308,7 @@ def zero_redundancy():
 def model_wide_sums_under_zero_redundancy():
     for options in ({"max_grad_norm": 0.5}, {"scope": "global"}):
         model = DDP(network())
-        zero = ZeroRedundancyOptimizer(model.parameters(), AdaCN, lr=0.2, **options)
+        zero = ZeroRedundancyOptimizer(model.parameters(), AdaCN, **options)
         with pytest.raises(RuntimeError, match="set_process_group"):
             train(model, zero)
         assert_same(whole(model.parameters()), whole(network().parameters()))
@@ -374,7 +373,7 @@ def jobs():
         ("adacubic", DDP(network()), AdaCubic, {"seed": 3, "hessian_every": 2}),
         ("paper", DDP(network()), AdaCubic.paper, {"seed": 3, "hessian_every": 2}),
     ]:
-        yield FOLDER / name, model, cls(model.parameters(), **options), options
+        yield FOLDER / name, model, cls(model.parameters(), **options), partial(cls, **options)
 
 
 def state(model, optimizer, **options):
@@ -395,7 +394,7 @@ def save_and_get_killed():
 
 
 def resume():
-    for folder, model, optimizer, options in jobs():
+    for folder, model, optimizer, make in jobs():
         loaded = state(model, optimizer)
         dcp.load(loaded, checkpoint_id=folder)
         set_state_dict(model, optimizer, **loaded)
@@ -408,7 +407,7 @@ def resume():
         weights = train(model, optimizer, range(3, 6))
         world, uninterrupted = torch.load(folder / "uninterrupted.pt")
         assert relative_error(weights, uninterrupted) <= (0 if world == WORLD else 1e-10)
-        assert relative_error(weights, alone(type(optimizer), range(6), **options)) < 1e-10
+        assert relative_error(weights, alone(make, range(6))) < 1e-10
 
 
 def fsdp_checkpoints_are_current(**sharding):
