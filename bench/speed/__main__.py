@@ -18,6 +18,7 @@ from .timing import Bench, Row, add_options
 SECTIONS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "glance": steps.measure_glance,
     "steps": steps.measure,
+    "cached": steps.measure_cached,
     "host": steps.measure_host,
     "kernels": kernels.measure,
     "code": machine_code.measure,
@@ -66,6 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--only", nargs="+", choices=SECTIONS, help="run these, and keep the other results")
     add("--models", nargs="+", choices=[*SHAPES | cubic.MODELS], help="for steps and cubic")
+    add("--names", default="", metavar="REGEX", help="for steps: who runs beside fused AdamW")
     add("--authors", type=Path, help="AdaCubic.py from github.com/iTsingalis/AdaCubic")
     add("--out", type=Path, default=Path(__file__).parents[1] / "results" / "speed")
     add("--rows", action="store_true", help="print each row as it comes, and no tables")
@@ -76,6 +78,7 @@ def main(argv: list[str] | None = None) -> None:
 
     torch.manual_seed(0)
     bench = Bench(torch.device(args.device), args.quick, args.authors, args.models, args.backends)
+    bench.names = args.names
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / f"{args.device}.json"
     results = json.loads(path.read_text()) if args.only and path.exists() else {}

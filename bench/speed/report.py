@@ -114,6 +114,7 @@ def markdown(results: Results) -> str:
         "Passes, GB/s": pivot(kernels, ["backend", "elements", "width", "aligned"], "GB/s"),
         "optimizer.step(), ms": pivot(by_model, ["optimizer"], "ms"),
         "The CUDA update's machine code for sm_90 (static)": results.get("code"),
+        "In the cache": results.get("cached"),
         "Host time, 300 tensors": results.get("host"),
         "AdaCubic.paper": results.get("cubic"),
         "AdaCubic, whole training steps": results.get("cubic-default"),

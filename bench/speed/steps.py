@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,6 +35,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "row, float16 weights": {"dtype": torch.float16},
     "row, float64": {"dtype": torch.float64},
 }
+HEADLINE = (
+    "row",
+    "row, bfloat16 state",
+    "row, 8-bit state",
+    "row, 8-bit state and bfloat16 weights",
+)
+REPEATS = 50
 
 
 class Contestant(NamedTuple):
@@ -106,6 +114,13 @@ class Run:
     def new_gradients(self) -> None:
         for param, gradient in zip(self.params, self._draw(), strict=True):
             param.grad = gradient
+
+    def warm(self) -> None:
+        """Steps on one gradient, of which all but the first find everything in the cache."""
+        if self.params[0].grad is None:
+            self.new_gradients()
+        for _ in range(REPEATS):
+            self.optimizer.step()
 
     def update(self) -> Tensor:
         """How three steps move the weights."""
@@ -183,6 +198,7 @@ def _race(bench: Bench, model: str, field: dict[str, Contestant]) -> Iterator[Ro
 def measure(bench: Bench) -> Iterator[Row]:
     field = contestants(bench)
     check(bench, COMPILED, field[COMPILED], [])
+    field = {name: c for name, c in field.items() if name == ADAMW or re.search(bench.names, name)}
     for model in filter(SHAPES.get, bench.models or (["ResNet-20"] if bench.quick else SHAPES)):
         yield from _race(bench, model, field)
 
@@ -199,6 +215,15 @@ def measure_glance(bench: Bench) -> Iterator[Row]:
         rows = list(_race(bench, model, _defaults(bench)))
         for row in rows[1:]:
             yield row | {"adamw_ms": rows[0]["ms"], "ratio": round(row["ms"] / rows[0]["ms"], 2)}
+
+
+def measure_cached(bench: Bench) -> Iterator[Row]:
+    """A matrix that stays in the last-level cache, where slow memory cannot hide the arithmetic."""
+    shapes, field = [(8 if bench.quick else 1024, 768)], contestants(bench)
+    names = [ADAMW, *(f"{bench.backends[0]} {variant}" for variant in HEADLINE)]
+    jobs = {name: Job(Run(field[name], shapes, pool_for(bench, shapes)).warm) for name in names}
+    for name, result in bench.race(jobs, rounds=31).items():
+        yield {"name": name} | result | {"ms": round(result["ms"] / REPEATS, 4)}
 
 
 def measure_host(bench: Bench) -> Iterator[Row]:

@@ -29,6 +29,7 @@ class Bench:
     authors: Path | None = None
     models: list[str] | None = None
     backends: Sequence[BackendName] = ()  # the best first; by default all that the device has
+    names: str = ""  # a pattern for the contestants in `steps`
 
     def __post_init__(self) -> None:
         self.gpu = self.device.type == "cuda"
