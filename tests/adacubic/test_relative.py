@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
 
@@ -172,3 +173,22 @@ def test_format_version_2_loads_and_carries_on(target):
     optimizer.load_state_dict(fixture["optimizer"])
     descend(optimizer, range(3, 6))
     torch.testing.assert_close([p.detach().cpu() for p in params], fixture["later"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_format_1_loads_with_a_partial_plan(tmp_path):
+    """torch asks for the keys that the optimizer has now, and format 2 has more."""
+    fixture = torch.load(FIXTURES / "adacubic-v1.pt", weights_only=True)
+    dcp.save({"optimizer": fixture["optimizer"]}, checkpoint_id=tmp_path)
+    runs = []
+    for through_dcp in (False, True):
+        params = [p.clone().requires_grad_() for p in fixture["weights"]]
+        optimizer = AdaCubic.paper([{"params": params[:2]}, {"params": params[2:]}])
+        saved = {"optimizer": optimizer.state_dict() if through_dcp else fixture["optimizer"]}
+        if through_dcp:
+            planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+            dcp.load(saved, checkpoint_id=tmp_path, planner=planner)
+        optimizer.load_state_dict(saved["optimizer"])
+        descend(optimizer, range(2))
+        runs.append(snapshot(optimizer))
+    assert_same(*runs)
