@@ -11,12 +11,6 @@ namespace fused::adacubic {
 template <class A>
 constexpr A kLargestGradient = sizeof(A) == 4 ? 1e18 : 1e150;  // whose square is finite
 
-// 1 / sqrt(v), finite even for 0.
-template <class V>
-KERNEL_FN V inverse_root(V v) {
-  return inverse_sqrt(larger(v, Scalar<V>(sizeof(Scalar<V>) == 4 ? 0x1p-126 : 0x1p-1022)));
-}
-
 // Per tile: the sum of |g|, scaled so that it is finite if they all are.
 template <class A>
 struct Screen {
@@ -78,12 +72,12 @@ struct Absorb {
       const A share1 = newest_share(settings.beta1, count), clip = args.control->clip;
       const A share2 = newest_share(settings.beta2, count);
       const auto visit = [&](auto, auto& out, auto gradient, auto& m, auto& v) {
-        const auto g = confine(gradient * clip, kLargestGradient<A>), last = m * inverse_root(v);
+        const auto g = confine(gradient * clip, kLargestGradient<A>), last = m * inverse_sqrt(v);
         out.add(kFound, g * last);
         out.add(kPromised, m * last);
         m += share1 * (g - m);
         v += share2 * (g * g - v);
-        const auto inverse = inverse_root(v);
+        const auto inverse = inverse_sqrt(v);
         out.add(kWeights, v * inverse);
         out.add(kPull, m * inverse * m);
       };
@@ -163,7 +157,7 @@ struct RelativeModel {
     return block.template map<Result>(
         work.slice,
         [&](auto i, auto& out, auto m, auto v, auto h) {
-          const auto per_p = w * inverse_root(v);
+          const auto per_p = w * inverse_sqrt(v);
           visit(i, out, m * square_root(per_p), h * per_p);
         },
         in(work.in_flat(args.exp_avg)), in(work.in_flat(args.exp_avg_sq)),
@@ -191,7 +185,7 @@ struct Move {
       const A shrink = smaller(stride * work.decay, A(1));
       const bool curved = settings.curved;
       const auto step = [&](auto m, auto v, auto h) {
-        const auto inverse = inverse_root(v), s = -stride * (m * inverse);
+        const auto inverse = inverse_sqrt(v), s = -stride * (m * inverse);
         return curved ? s / (1 + pace * (larger(h, A(0)) * inverse)) : s;
       };
       const A *m = in(work.in_flat(args.exp_avg)), *v = in(work.in_flat(args.exp_avg_sq));
