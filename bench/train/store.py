@@ -27,15 +27,18 @@ class Store:
     def record(self, key: Record, train: Callable[[], Record]) -> Record:
         """The stored record that has the fields of `key`, after training it if there is none."""
         path = self.folder / f"{key['task']}.jsonl"
-        for record in map(json.loads, path.read_text().splitlines() if path.exists() else []):
+        files = sorted(self.folder.rglob(path.name))  # published runs may be filed in subfolders
+        for record in (
+            json.loads(line) for file in files for line in file.read_text().splitlines()
+        ):
             if key.items() <= record.items():
                 return record
 
         self.folder.mkdir(parents=True, exist_ok=True)
         tqdm.write(" ".join(f"{name}={value}" for name, value in key.items()), sys.stderr)
         record = key | train() | {"on": _hardware(self.device)}
-        with path.open("a") as file:
-            file.write(json.dumps(record, separators=(",", ":")) + "\n")
+        with path.open("a") as out:
+            out.write(json.dumps(record, separators=(",", ":")) + "\n")
         return record
 
 

@@ -20,14 +20,18 @@ RECOMMENDED = (
 CONTESTANTS = ("adacubic-paper", RECOMMENDED)
 # Evaluations averaged. With BatchNorm and steps that never decay, neighbours lie points apart.
 SMOOTHING = 3
+SHARES = 1 / 4, 1 / 2, 1  # of the authors' time
 
 
 def compare(store: Store, tasks: Sequence[Task], recipes: Sequence[str] = CONTESTANTS) -> None:
-    """AdaCubic beside the authors' code: at equal epochs, in their time and in half of it."""
+    """AdaCubic beside the authors' code: at equal epochs, and in shares of their time."""
     figure, axes = report.panels(len(tasks))
     for task, ax in zip(tasks, axes, strict=True):
         groups = {name: loop.results(store, Run(task, name)) for name in AUTHORS}
         budget = round(fmean(result.final.seconds for result in groups["authors"]), 1)
+        groups["adacubic"] = loop.results(
+            store, Run(task, "adacubic", min_seconds=round(budget / 4, 1))
+        )
         for recipe in recipes:
             groups[recipe] = loop.results(store, Run(task, recipe, min_seconds=budget))
         faster = Run(replace(task, channels_last=True), recipes[-1], min_seconds=budget)
@@ -37,7 +41,7 @@ def compare(store: Store, tasks: Sequence[Task], recipes: Sequence[str] = CONTES
 
         rows = []
         for label, results in groups.items():
-            limits = [("epoch", task.epochs), ("seconds", budget / 2), ("seconds", budget)]
+            limits = [("epoch", task.epochs), *(("seconds", budget * share) for share in SHARES)]
             scores = [_score_at(results, axis, limit) for axis, limit in limits]
             if label in AUTHORS:  # they run for the epochs, whose mean time is the budget
                 scores[-1] = scores[0]
@@ -45,7 +49,7 @@ def compare(store: Store, tasks: Sequence[Task], recipes: Sequence[str] = CONTES
             rejected = report.percent([result.rejected for result in results])
             rows.append([label, *scores, f"{pace:.1f}", rejected, _passes(results)])
             _draw(ax, task, results, budget, label)
-        times = [f"{task.epochs} epochs", f"{budget / 2:.0f} s", f"{budget:.0f} s"]
+        times = [f"{task.epochs} epochs", *(f"{budget * share:.0f} s" for share in SHARES)]
         header = ["optimizer", *times, "s per epoch", "rejected", "solves, by passes"]
         report.print_table(f"{task.name}: test {task.metric} after", header, rows)
     report.save(figure, store.folder / "adacubic.png")
