@@ -90,7 +90,7 @@ def _jobs(
         return Job(lambda: [step() for _ in range(1 if bench.quick else every)], new_batch)
 
     best = bench.backends[0]
-    jobs = {backend: ours(backend) for backend in bench.backends}
+    jobs: dict[str, Job] = {backend: ours(backend) for backend in bench.backends}
     jobs[f"{best}, hessian_every={LAZY}"] = ours(best, LAZY)
     if best != "cpu":
         jobs[f"{best}, graph"] = ours(best, graph=True)
