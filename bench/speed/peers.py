@@ -68,6 +68,7 @@ class CompiledAdaCN:
             ]
             for x in map(_rows, params)
         ]
+        torch.compiler.reset()  # or it would give up after a few models
         self.compiled = torch.compile(_step, fullgraph=True, dynamic=True)
 
     @torch.no_grad()

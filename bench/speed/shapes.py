@@ -46,6 +46,6 @@ SHAPES: dict[str, Callable[[], Shapes]] = {
     "stacked experts": lambda: [(8, 1024, 2048)] * 2,
     "ViT-B/32": _of(torchvision.models.vit_b_32),
     "EfficientNetV2-S": _of(torchvision.models.efficientnet_v2_s),
-    "RegNetY-8GF": _of(torchvision.models.regnet_y_8gf),
+    "Inception-v3": _of(lambda: torchvision.models.inception_v3(init_weights=False)),
     "embedding tables": lambda: [(250_000, 16)] * 4 + [(250_000, 1)] * 4,
 }

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -143,3 +144,13 @@ def test_diagnostics(fast):
     size = moves.norm() / nn.utils.parameters_to_vector(params).norm()
     assert found["curved_share"].item() == pytest.approx(10000 / 10012)
     assert found["step_size"].item() == pytest.approx(size.item()) and found["skipped"] == 1
+
+
+def test_format_version_2_loads_and_carries_on(target):
+    """The fixture has the weights and state after 3 steps, and the weights after 3 more."""
+    fixture = torch.load(Path(__file__).parents[1] / "fixtures" / "adacn-v2.pt", weights_only=True)
+    params = [p.to(target.device).requires_grad_() for p in fixture["weights"]]
+    optimizer = target.adacn(params, units="absolute")
+    optimizer.load_state_dict(fixture["optimizer"])
+    descend(optimizer, range(3, 6))
+    torch.testing.assert_close([p.detach().cpu() for p in params], fixture["later"])
