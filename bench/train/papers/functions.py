@@ -19,7 +19,7 @@ FUNCTIONS: dict[str, tuple[Function, tuple[float, float]]] = {
 # A label, a recipe, its learning rate, and the options that a recipe cannot spell.
 CONTESTANTS: list[tuple[str, str, float | None, dict[str, tuple[float, float]]]] = [
     ("SGD", "sgd", 5e-4, {}),
-    ("Adam", "adamw", 3e-2, {"betas": (0.9, 0.9)}),
+    ("Adam", "adamw:weight_decay=0", 3e-2, {"betas": (0.9, 0.9)}),
     ("Apollo", "apollo", 2e-3, {}),
     ("AdaCN, paper", "adacn-paper", 2e-3, {"betas": (0.9, 0.9)}),
     ("AdaCN, defaults", "adacn", None, {}),
