@@ -147,6 +147,7 @@ def _sentences(splits: list[Tensor], held_out: int) -> tuple[Batch, Batch]:
 
 
 @cache
+@torch.random.fork_rng(devices=[])  # loading draws numbers, and only the first run loads
 def _pretrained_resnet() -> Any:
     import timm
 
@@ -154,6 +155,7 @@ def _pretrained_resnet() -> Any:
 
 
 @cache
+@torch.random.fork_rng(devices=[])  # loading draws numbers, and only the first run loads
 def _pretrained_gpt2(folder: Path) -> tuple[Any, list[Tensor]]:
     """The model, with its embeddings and head cut to the tokens in use, and the text in those."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
