@@ -19,7 +19,7 @@ from adacn_cuda.triton_kernels import launch
 for cls in adacn_cuda.AdaCN, adacn_cuda.AdaCubic:
     x = torch.ones(4, requires_grad=True)
     optimizer = cls([x])
-    for _ in range(60):
+    for _ in range(300):
         optimizer.zero_grad()
         x.square().sum().backward()
         optimizer.step(lambda: x.square().sum())

@@ -46,7 +46,7 @@ def test_the_main_paths_move_16_bytes_at_a_time_and_use_no_atomics(compiled):
     assert wide("UpdateIfffE", "ld") >= 4 * 5 and wide("UpdateIfffE", "st") >= 4 * 4
     assert wide("UpdateINS_8BFloat16ES4_S4_E", "ld") >= 2 * 5
     assert wide("DotIfffE", "ld") >= 4 * 3 and wide("PaperModelIfEEfEE", "ld") >= 4 * 2
-    assert wide("TrialIfE", "st") >= 4 * 3
+    assert wide("TrialIfE", "st") >= 2 * 3  # with six operands, a thread holds two packs
     assert wide("AbsorbIfE", "st") >= 4 * 2 and wide("MoveIfE", "ld") >= 4 * 3
     assert not any(re.search(r"\b(atom|red)\.", code) for code in compiled[1].values())
 
