@@ -98,6 +98,9 @@ class FlatOptimizer(Optimizer, Generic[B]):
     def backend(self) -> str:
         """The backend in use. With parameters on several devices, their backends joined by "+"."""
         self._sync()
+        return self._backend_names()
+
+    def _backend_names(self) -> str:
         names = dict.fromkeys(bucket.backend.name for bucket in self._buckets)
         return "+".join(names) or self._fixed["backend"]
 
@@ -183,12 +186,7 @@ class FlatOptimizer(Optimizer, Generic[B]):
             super().load_state_dict(state_dict)
 
     def __repr__(self) -> str:
-        used = dict.fromkeys(bucket.backend.name for bucket in self._buckets)
-        return (
-            super()
-            .__repr__()
-            .replace("(", f"(\nbackend: {'+'.join(used) or self._fixed['backend']}", 1)
-        )
+        return super().__repr__().replace("(", f"(\nbackend: {self._backend_names()}", 1)
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync()
