@@ -35,8 +35,10 @@ rule compile
 
 # Without errno, sqrt vectorizes. No vector crosses a library boundary, so their ABI is no concern.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi"]
-# OpenMP shares torch's runtime. The rest lets GCC move uniform branches out of the long loops.
+# OpenMP shares torch's runtime. The rest lets GCC move uniform branches out of the long loops, and
+# keep structures of vectors in registers.
 CPU_FLAGS = ["-fopenmp", "--param=max-unswitch-insns=400", "--param=max-unswitch-level=5"]
+CPU_FLAGS += ["--param=sra-max-scalarization-size-Ospeed=4096"]
 CPU_FLAGS = CPU_FLAGS if sys.platform == "linux" else []
 CUDA_FLAGS = ["-std=c++17", "-O3", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 INSTRUCTION_SETS = {"baseline": ""}
@@ -182,7 +184,7 @@ class Build(build_ext):
         module = [*cxx, *(f"-I{path}" for path in [*include_dirs(), *self.include_dirs])]
         objects = {
             "module": ("csrc/module.cpp", [*module, *(["-DWITH_CUDA"] if nvcc else [])]),
-            "launch": ("csrc/cpu/launch.cpp", cxx),
+            "launch": ("csrc/cpu/launch.cpp", [*cxx, *CPU_FLAGS]),
         }
         # The baseline is linked first, so its copy of any inline library function is kept.
         for isa, flags in INSTRUCTION_SETS.items():

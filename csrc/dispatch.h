@@ -10,7 +10,7 @@
 
 namespace fused {
 
-using api::Launch;
+using api::Launch, api::read_args;
 
 template <class T>
 inline constexpr std::string_view kDtypeName = T::kName;
@@ -18,14 +18,6 @@ template <>
 inline constexpr std::string_view kDtypeName<float> = "float32";
 template <>
 inline constexpr std::string_view kDtypeName<double> = "float64";
-
-template <class Args>
-Args read_args(const Launch& launch) {
-  Args args;
-  memcpy(&args, launch.args, sizeof args);
-  args.table = launch.table;
-  return args;
-}
 
 // Calls visit(name, Pass{}) for each pass, with weights W, gradients G and state S.
 template <class W, class G, class S, class Visit>

@@ -45,21 +45,20 @@ template <>
 inline constexpr double kLargest<double> = 0x1.fffffffffffffp1023;
 
 // One of the two nearest numbers of type T: the one further from zero with a probability equal to
-// the part that is cut off. `noise` holds 16 random bits.
+// the part that is cut off. `noise` is a random fraction of 2^32.
 template <class T, class V, class U>
 KERNEL_FN V round_to(V value, U noise) {
   if constexpr (std::is_class_v<T>) {
     constexpr int kCut = 23 - T::kMantissa;
-    V lift{};  // into the lowest binade, whose spacing is the same
-    if constexpr (T::kFloor > 0) {
-      const auto floor = (bit_cast<uint32_t>(value) & 1u << 31) | bit_cast<uint32_t>(T::kFloor);
-      lift = magnitude(value) < T::kFloor ? bit_cast<float>(floor) : V{};
-      value += lift;
-    }
-    if constexpr (kCut < 16) noise >>= 16 - kCut;
-    if constexpr (kCut > 16) noise <<= kCut - 16;
-    value = bit_cast<float>((bit_cast<uint32_t>(value) + noise) & ~0u << kCut);
-    if constexpr (T::kFloor > 0) value -= lift;
+    const auto cut = [&](V whole) {
+      return bit_cast<float>((bit_cast<uint32_t>(whole) + (noise >> (32 - kCut))) & ~0u << kCut);
+    };
+    if constexpr (T::kFloor == 0) return cut(value);
+    // A small value is lifted into the lowest binade, whose spacing is the same.
+    const V lift = away_from_zero(value, T::kFloor);
+    const auto small = lift != value;
+    const V rounded = cut(choose(small, value + lift, value));
+    return choose(small, rounded - lift, rounded);
   }
   return value;
 }

@@ -87,6 +87,12 @@ KERNEL_FN V spread(T value) {
   }
 }
 
+// The operator ?:, which cannot be overloaded.
+template <class Mask, class V>
+KERNEL_FN V choose(Mask mask, V yes, V no) {
+  return mask ? yes : no;
+}
+
 // A NaN in `a` comes through.
 template <class V, class T>
 KERNEL_FN V smaller(V a, T other) {
@@ -143,26 +149,56 @@ KERNEL_FN V at_least(V value, Scalar<V> limit) {
 #endif
 }
 
-// Good to 2 ulp. Anything below the least normal number counts as that, so the result is finite.
-template <class V>
-KERNEL_FN V inverse_sqrt(V value) {
-  value = at_least(value, sizeof(Scalar<V>) == 8 ? 0x1p-1022 : 0x1p-126);
+// The magnitude of `value`, or `least` if that is more.
+template <class V, class T>
+KERNEL_FN V magnitude_from(V value, T least) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vector<float, 16>>)
+    return _mm512_range_ps(value, spread<V>(least), 11);
+#endif
+  return at_least(magnitude(value), least);
+}
+// The same with the sign of `value`, which is a float.
+template <class V, class T>
+KERNEL_FN V away_from_zero(V value, T least) {
+#if __CUDA_ARCH__ >= 860
+  asm("max.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
+  return value;
+#elif defined(__AVX512F__)
+  if constexpr (sizeof value == 64) return _mm512_range_ps(value, spread<V>(least), 3);
+#endif
+  return bit_cast<float>(bit_cast<uint32_t>(magnitude_from(value, least)) |
+                         (bit_cast<uint32_t>(value) & 1u << 31));
+}
+
+// `factor` over the root of a normal number, good to 3 ulp.
+template <class V, class T>
+KERNEL_FN V over_root(T factor, V value) {
 #if defined(__CUDACC__)
   if constexpr (std::is_same_v<V, float>) {
     asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
-    return value;
+    return factor * value;
   } else {
-    return rsqrt(value);
+    return factor * rsqrt(value);
   }
 #else
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<V, Vector<float, 16>>) {
-    const V guess = _mm512_rsqrt14_ps(value);  // and one step of Newton's method
-    return guess + guess * (0.5f - 0.5f * guess * (guess * value));
+    const V guess = _mm512_rsqrt14_ps(value);
+    return (0.5f * factor * guess) * (3 - guess * (guess * value));  // Newton's method
   }
 #endif
-  return 1 / square_root(value);
+  return factor / square_root(value);
 #endif
+}
+
+template <class V>
+constexpr Scalar<V> kLeastNormal = sizeof(Scalar<V>) == 8 ? 0x1p-1022 : 0x1p-126;
+
+// Anything below the least normal number counts as that, so the result is finite.
+template <class V>
+KERNEL_FN V inverse_sqrt(V value) {
+  return over_root(Scalar<V>(1), at_least(value, kLeastNormal<V>));
 }
 
 // A quotient good to 2 ulp, for sums that only steer a search.

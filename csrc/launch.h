@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,9 +17,20 @@ struct Launch {
   const int64_t* table;  // on the device
 };
 
+template <class Args>
+Args read_args(const Launch& launch) {
+  Args args;
+  memcpy(&args, launch.args, sizeof args);
+  args.table = launch.table;
+  return args;
+}
+
+// Runs some of a launch's blocks on the calling thread.
+using Kernel = void (*)(const Launch& launch, int64_t first, int64_t end);
+
 // Those that this CPU has, the best last.
 std::vector<std::string_view> instruction_sets();
-void launch_cpu(const Launch& launch, std::string_view instruction_set, int threads);
+void launch_cpu(const std::vector<Launch>& launches, std::string_view instruction_set, int threads);
 
 void launch_cuda(const Launch& launch, int device, void* stream);
 // Why the kernels cannot run on this device, or an empty string if they can.

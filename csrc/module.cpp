@@ -14,12 +14,13 @@ using Passes = std::vector<std::pair<string_view, int64_t>>;  // names, with the
 using Dtypes = std::array<string_view, 3>;
 
 // Python handles no signal between the passes of one call.
-template <class Run>
-void each_launch(const Passes& passes, Dtypes dtypes, uintptr_t args, uintptr_t table, Run run) {
+std::vector<Launch> launches(const Passes& passes, Dtypes dtypes, uintptr_t args, uintptr_t table) {
+  std::vector<Launch> all;
   for (const auto& [pass, blocks] : passes) {
-    run(Launch{pass, dtypes[0], dtypes[1], dtypes[2], blocks, reinterpret_cast<const void*>(args),
-               reinterpret_cast<const int64_t*>(table)});
+    all.push_back({pass, dtypes[0], dtypes[1], dtypes[2], blocks,
+                   reinterpret_cast<const void*>(args), reinterpret_cast<const int64_t*>(table)});
   }
+  return all;
 }
 
 // The text of a record's fields, after those of its base, and its size in words.
@@ -67,8 +68,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("launch_cpu", [](const Passes& passes, Dtypes dtypes, uintptr_t args, uintptr_t table,
                               string_view isa, int threads) {
     const py::gil_scoped_release released;
-    each_launch(passes, dtypes, args, table,
-                [&](const Launch& launch) { api::launch_cpu(launch, isa, threads); });
+    api::launch_cpu(launches(passes, dtypes, args, table), isa, threads);
   });
 
 #ifdef WITH_CUDA
@@ -76,8 +76,9 @@ PYBIND11_MODULE(_C, module) {
                                     uintptr_t table, int device) {
     void* stream;
     if (torch->current_work_stream(kDLCUDA, device, &stream) != 0) throw py::error_already_set();
-    each_launch(passes, dtypes, args, table,
-                [&](const Launch& launch) { api::launch_cuda(launch, device, stream); });
+    for (const Launch& launch : launches(passes, dtypes, args, table)) {
+      api::launch_cuda(launch, device, stream);
+    }
   });
   module.def("cuda_obstacle", &api::cuda_obstacle);
 #endif

@@ -22,8 +22,8 @@ KERNEL_FN V saturate(V value, Scalar<V> limit) {
     return larger(smaller(value, limit), -limit);
 }
 // The same in fewer instructions, where nothing depends on what becomes of a NaN.
-template <class V>
-KERNEL_FN V confine(V value, Scalar<V> limit) {
+template <class V, class T>
+KERNEL_FN V confine(V value, T limit) {
 #if __CUDA_ARCH__ >= 860
   if constexpr (std::is_same_v<V, float>) {
     asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
@@ -44,7 +44,19 @@ KERNEL_FN auto is_finite(V value) {
 KERNEL_FN bool in_range(double value, double most = 1e18) { return value >= 0 && value <= most; }
 template <class V>
 KERNEL_FN V finite_or_zero(V value) {
-  return is_finite(value) ? value : V{};
+  return choose(is_finite(value), value, V{});
+}
+
+// Compares bits, which takes nothing from the units that a CPU's vectors need.
+template <class A>
+KERNEL_FN bool is_exactly(A value, int constant) {
+  using Bits = std::conditional_t<sizeof(A) == 8, uint64_t, uint32_t>;
+  return bit_cast<Bits>(value) == bit_cast<Bits>(A(constant));
+}
+// For a factor that all elements share, and that is mostly 0.
+template <class V>
+KERNEL_FN V plus_times(V value, Scalar<V> factor, V other) {
+  return is_exactly(factor, 0) ? value : value + factor * other;
 }
 
 // A counter-based generator: MurmurHash3's finalizer over a Weyl sequence. Feeding the result back
@@ -55,14 +67,17 @@ KERNEL_FN Like<I, uint32_t> weyl(uint32_t key, I counter) {
   return key + (convert<uint32_t>(counter) + 1) * kWeylStep;
 }
 template <class U>
-KERNEL_FN U scramble(U h) {
-  h = (h ^ h >> 16) * 0x85ebca6bu;
-  h = (h ^ h >> 13) * 0xc2b2ae35u;
-  return h ^ h >> 16;
+KERNEL_FN U stir(U h) {
+  return (h ^ h >> 16) * 0x85ebca6bu;
+}
+template <class U>
+KERNEL_FN U stir_again(U h) {
+  return (h ^ h >> 13) * 0xc2b2ae35u;
 }
 template <class I>
 KERNEL_FN Like<I, uint32_t> random_bits(uint32_t key, I counter) {
-  return scramble(weyl(key, counter));
+  const auto h = stir_again(stir(weyl(key, counter)));
+  return h ^ h >> 16;
 }
 
 // What a pass reduces: kSums sums, followed by kMinima minima.

@@ -14,15 +14,15 @@ from .adacn_math import (
     S_SHARE,
     S_SHIFT,
     STEP_SIZE,
-    displacement,
     gradient,
+    last_step,
     remember,
     solve,
     update_elements,
 )
 from .adacn_scalars import T_LAST_NORM_SQ, TALLY_SIZE, moves, split_sums
 from .formats import E4M3, E5M2, read, write
-from .numeric import finite_or_zero, inverse_sqrt, random_bits, square_root
+from .numeric import finite_or_zero, random_bits, square_root, stir
 from .tiles import (
     CHUNKS,
     FIRST_INDEX,
@@ -94,7 +94,7 @@ def _secant(
         x = tl.load(operands[0] + at, when(tl.load(step + S_DECAY) != 0, mask), 0.0).to(A)
         g = gradient(step, tl.load(operands[1] + at, mask, 0.0).to(A), x)
         v = read(operands[3] + at, mask, E5M2 if S == E4M3 else S, A)
-        s = displacement(-scale * inverse_sqrt(v), read(operands[2] + at, mask, S, A))
+        s = last_step(scale, read(operands[2] + at, mask, S, A), v, S)
         dot += tl.sum(s * g, 1)
         fourth += tl.sum((s * s) * (s * s), 1)
         squares += tl.sum(g * g, 1)
@@ -204,7 +204,7 @@ def _update_chunk(
     # V is never NaN. Saying otherwise makes Triton compute the noise in the threads that use it.
     entry, start, key = stream
     index = logical(entry, start.to(tl.int32) + at + (v != v).to(tl.int32))
-    noise = random_bits(key, tl.load(entry + FIRST_INDEX).to(tl.uint32) + index)
+    noise = stir(key, tl.load(entry + FIRST_INDEX).to(tl.uint32) + index)
     moved, m, v, b, slope, squares = update_elements(step, shared, noise, (x, g, m, v, b), W, S)
     write(xs + at, moved, mask, W)
     write(ms + at, m, mask, S)

@@ -7,7 +7,7 @@ from triton.language import tensor
 from adacn_cuda import records
 
 from .formats import E4M3, E5M2, round_to, saturate_for
-from .numeric import INF, finite_or_zero, inverse_sqrt, saturate
+from .numeric import INF, finite_or_zero, inverse_sqrt, saturate, stir_again
 from .tiles import offsets
 
 STEP_SIZE = tl.constexpr(len(records.AdaCNStep._fields))
@@ -18,6 +18,7 @@ S_THETA, S_SHIFT, S_SCALE, S_SHARE, S_RMS_REST, S_OF_MOMENT, S_OF_GRADIENT, S_OF
     records.AdaCNStep._fields, "theta shift scale share rms_rest of_moment of_gradient of_weight"
 )
 LIMIT = tl.constexpr(1e18)
+LEAST_SQUARE = tl.constexpr(2.0**-14)  # of 8-bit state
 RMS_DECAY, RMS_GROWTH = tl.constexpr(0.99), tl.constexpr(2**0.5)
 LEAST_UNIT, MOST_VECTOR_UNIT, FRESH_SHARE = map(tl.constexpr, (0.02, 0.1, 0.3))
 
@@ -31,6 +32,11 @@ def gradient(step: tensor, raw: tensor, x: tensor) -> tensor:
 @triton.jit
 def displacement(rate: tensor, m: tensor) -> tensor:
     return saturate_for(rate * m, m.dtype)
+
+
+@triton.jit
+def last_step(scale: tensor, m: tensor, v: tensor, S: tl.constexpr) -> tensor:
+    return displacement(-scale * inverse_sqrt(tl.maximum(v, LEAST_SQUARE) if S == E4M3 else v), m)
 
 
 @triton.jit
@@ -80,24 +86,23 @@ def update_elements(
     """The new x, m, V and B, then s.(g + B s) and s.s."""
     last_scale, coefficient, unit, shift = shared
     x, raw, m, v, b = old
-    g, last = gradient(step, raw, x) * unit, displacement(-last_scale * inverse_sqrt(v), m)
-    more = noise * 0x2C1B3C6D
+    g, last = gradient(step, raw, x) * unit, last_step(last_scale, m, v, S)
 
     b = saturate(b + coefficient * last * last, 448.0 if S == E4M3 else LIMIT)
-    b = round_to(b, more >> 16, S)  # eq. 11
+    b = round_to(b, noise, S)  # eq. 11
     d = tl.maximum(tl.abs(b + shift), tl.load(step + S_THETA))
     d = saturate(d, 239.0 if S == E4M3 else LIMIT)  # eq. 13
     m = tl.load(step + S_BETA1) * m + tl.load(step + S_REST1) * g  # eq. 14
-    m = round_to(saturate_for(m, S), noise & 0xFFFF, S)
+    m = round_to(saturate_for(m, S), noise << 8, S)
     v = tl.load(step + S_BETA2) * v + tl.load(step + S_REST2) * d * d
     if S == E4M3:
-        v = round_to(tl.maximum(v, 2.0**-14), more & 0xFFFF, E5M2)
+        v = round_to(tl.maximum(v, LEAST_SQUARE), noise << 16, E5M2)
     else:
-        v = round_to(v, more & 0xFFFF, S)
+        v = round_to(v, noise << 16, S)
     rate = -tl.load(step + S_SCALE) * inverse_sqrt(v)
     s = displacement(rate, m)
 
     pull = tl.load(step + S_OF_GRADIENT) * g + tl.load(step + S_OF_WEIGHT) * x
     move = tl.load(step + S_OF_MOMENT) * s + rate * pull
     x = saturate_for(x + (move - tl.load(step + S_SHRINK) * x), W)
-    return round_to(x, tl.where(x == x, noise >> 16, 0), W), m, v, b, s * (g + b * s), s * s
+    return round_to(x, tl.where(x == x, stir_again(noise), 0), W), m, v, b, s * (g + b * s), s * s

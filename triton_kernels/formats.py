@@ -28,14 +28,14 @@ def saturate_for(value: tensor, T: tl.constexpr) -> tensor:
 def _cut(value: tensor, noise: tensor, BITS: tl.constexpr, FLOOR: tl.constexpr) -> tensor:
     lift = tl.where(tl.abs(value) < FLOOR, tl.where(value < 0, -FLOOR, FLOOR), 0.0)
     bits = (value + lift if FLOOR > 0 else value).to(tl.uint32, bitcast=True)
-    bits += noise << BITS - 16 if BITS >= 16 else noise >> 16 - BITS
+    bits += noise >> 32 - BITS
     rounded = (bits >> BITS << BITS).to(tl.float32, bitcast=True)
     return rounded - lift if FLOOR > 0 else rounded
 
 
 @triton.jit
 def round_to(value: tensor, noise: tensor, T: tl.constexpr) -> tensor:
-    """Stochastic rounding, with 16 bits of noise. The result keeps the type of `value`."""
+    """Stochastic rounding, with 32 bits of noise. The result keeps the type of `value`."""
     if tl.bfloat16 == T:
         return _cut(value, noise, 16, 0.0)
     elif tl.float16 == T:

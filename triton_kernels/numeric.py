@@ -44,10 +44,19 @@ def saturate(value: tensor, limit: tl.constexpr) -> tensor:
 
 
 @triton.jit
-def random_bits(key: tensor, counter: tensor) -> tensor:
+def stir(key: tensor, counter: tensor) -> tensor:
     h = key.to(tl.uint32) + (counter.to(tl.uint32) + 1) * 0x9E3779B9
-    h = (h ^ h >> 16) * 0x85EBCA6B
-    h = (h ^ h >> 13) * 0xC2B2AE35
+    return (h ^ h >> 16) * 0x85EBCA6B
+
+
+@triton.jit
+def stir_again(h: tensor) -> tensor:
+    return (h ^ h >> 13) * 0xC2B2AE35
+
+
+@triton.jit
+def random_bits(key: tensor, counter: tensor) -> tensor:
+    h = stir_again(stir(key, counter))
     return h ^ h >> 16
 
 

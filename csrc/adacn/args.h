@@ -77,6 +77,7 @@ struct Work : Tile {
   const Step<A> step;
   const Order& order;  // a copy would cost registers that the update cannot spare
   const bool channels_last;
+  const bool measures;  // the size of the weights
   W* const x;
   const G* const g;
   S* const m;
@@ -92,6 +93,7 @@ struct Work : Tile {
         step(static_cast<const Step<A>*>(a.constants)[tensor]),
         order(entry),
         channels_last(entry.channels != 1),
+        measures(step.rms_rest != 0 && a.weight_unit[tensor] == 0),
         x(a.pointer<W>(0, tensor)),
         g(a.pointer<G>(1, tensor)),
         m(static_cast<S*>(a.exp_avg) + entry.offset),
@@ -107,7 +109,7 @@ struct Work : Tile {
   }
 
   // The weights, if the gradient depends on them.
-  KERNEL_FN const W* decayed() const { return step.decay == 0 ? nullptr : x; }
+  KERNEL_FN const W* decayed() const { return is_exactly(step.decay, 0) ? nullptr : x; }
 
   KERNEL_FN Segment<A> split_segment(const Memory<A>& memory) const {
     return args.solve(step, args.sums + (entry.first_range + row) * kTallySize, memory);

@@ -24,21 +24,28 @@ struct alignas(16) Step {
          A rms_rest;  // this gradient's weight in its segment's size, or 0 in absolute units
          A of_moment, of_gradient, of_weight;)  // what the weights' move is made of
 
+  KERNEL_FN bool plain() const { return is_exactly(grad_factor, 1) && is_exactly(decay, 0); }
   template <class V>
   KERNEL_FN V gradient(V raw, V x) const {
-    const V g = raw * grad_factor;
-    return decay == 0 ? g : g + decay * x;
+    return plus_times(raw * grad_factor, decay, x);
   }
 };
 
-// The step that the moments stand for is this times m. It is never stored, but derived again.
-template <class A, class V>
-KERNEL_FN V rate(A scale, V v) {
-  return -scale * inverse_sqrt(v);
-}
-template <class V>
+// V counts as at least this. With 8 bits it is also never stored as less.
+template <class S, class V>
+inline constexpr Scalar<V> kLeastSquare = sizeof(S) == 1 ? Half::kFloor : kLeastNormal<V>;
+
+constexpr double kMostScale = 1e33;  // so that a step from 8-bit moments cannot overflow
+
+// The step that the moments stand for, given scale / sqrt(V). It is never stored, but derived
+// again.
+template <class S, class V>
 KERNEL_FN V displacement(V rate, V m) {
-  return confine(rate * m, kLargest<Scalar<V>>);
+  return -(sizeof(S) == 1 ? rate * m : confine(rate * m, kLargest<Scalar<V>>));
+}
+template <class S, class A, class V>
+KERNEL_FN V last_step(A scale, V m, V v) {
+  return displacement<S>(over_root(scale, at_least(v, kLeastSquare<S, V>)), m);
 }
 
 // s.g, sum(s^4), sum(g^2), and half the mean of |g|, which is finite if, and only if, g is.
@@ -46,8 +53,8 @@ enum { kDot, kFourth, kGradSquares, kGradSize };
 template <class V>
 using Secant = Tally<V, 4>;
 
-template <class A, class V>
-KERNEL_FN void add_secant(const Step<A>& step, Secant<V>& sums, V s, V g) {
+template <class A, class Sums, class V>
+KERNEL_FN void add_secant(const Step<A>& step, Sums& sums, V s, V g) {
   sums.add(kDot, s * g);
   sums.add(kFourth, (s * s) * (s * s));
   sums.add(kGradSquares, g * g);
@@ -88,8 +95,8 @@ struct Segment {
 
   template <class A>
   KERNEL_FN Memory<V> remember(const Step<A>& step, V slope, V old_rms) const {
-    return {skipped() ? V{} : spread<V>(step.scale), skipped() ? V{} : finite_or_zero(slope),
-            skipped() ? old_rms : grad_rms};
+    return {choose(skipped(), V{}, spread<V>(step.scale)),
+            choose(skipped(), V{}, finite_or_zero(slope)), choose(skipped(), old_rms, grad_rms)};
   }
 
  private:
@@ -98,7 +105,8 @@ struct Segment {
   KERNEL_FN void measure(const Step<A>& step, const Secant<V>& sums) {
     const V mean = sums.at[kGradSquares] * step.share;
     const V rough = at_most(2 * sums.at[kGradSize], kLargest<A>);
-    const V now = (mean < kLargest<A> ? mean : V{}) > A(1e-30) ? mean * inverse_sqrt(mean) : rough;
+    const V now =
+        choose(choose(mean < kLargest<A>, mean, V{}) > A(1e-30), mean * inverse_sqrt(mean), rough);
     // The second step undoes a spike in the first, which had nothing to be compared with.
     const V old = step.rms_rest > A(0.5) ? smaller(grad_rms, 2 * now) : grad_rms;
     const V top = larger(now, old), root = inverse_sqrt(top);
@@ -106,43 +114,46 @@ struct Segment {
     const V blend = b * b + step.rms_rest * (a * a - b * b);
     const V rms = at_most(top * (blend * inverse_sqrt(blend)), kLargest<A>);
     unit = inverse_sqrt(rms);
-    unit *= unit;
-    grad_rms = old > 0 ? smaller(rms, old * A(kRmsGrowth)) : rms;
+    unit = unit * unit;
+    grad_rms = choose(old > 0, smaller(rms, old * A(kRmsGrowth)), rms);
   }
 };
 
-// s.(g + B s), s.s, x.x, and the segments that were skipped.
+// s.(g + B s), s.s, x.x if the tensor is yet to be measured, and the segments that were skipped.
 enum { kSlope, kSquares, kWeights, kSkipped };
 template <class V>
 using Outcome = Tally<V, 4>;
 
-// Weights are stored as W and state as S. `last` is the previous step, and `shift` is rho/2 times
-// its norm. `noise` is random, and unused if nothing is narrower than A.
-template <class W, class S, class A, class Shared, class U, class V>
-KERNEL_FN void update_element(const Step<A>& step, const Segment<Shared>& segment, A shift, U noise,
-                              Outcome<V>& outcome, V last, V g, V& x, V& m, V& v, V& b) {
+// State is stored as S. `g` is in the segment's unit, `last` is the previous step or its negative,
+// and `shift` is rho/2 times its norm. `noise` is a stirred seed.
+template <class S, class A, class Shared, class U, class V>
+KERNEL_FN void update_state(const Step<A>& step, Shared coefficient, A shift, U noise, V last, V g,
+                            V& m, V& v, V& b) {
   constexpr bool kBytes = sizeof(S) == 1;
   constexpr A kMostB = kBytes ? kLargest<S> : A(kCurvatureLimit);
   constexpr A kMostD = kBytes ? 239 : A(kCurvatureLimit);  // whose square V can hold
-  const U more = noise * 0x2c1b3c6du;
-  g *= segment.unit;
-
-  b = round_to<S>(confine(b + segment.coefficient * last * last, kMostB), more >> 16);     // eq. 11
-  const V d = at_most(at_least(magnitude(b + shift), step.theta), kMostD);                 // eq. 13
-  m = round_to<S>(confine(step.beta1 * m + step.rest1 * g, kLargest<S>), noise & 0xffff);  // eq. 14
+  b = round_to<S>(confine(b + coefficient * last * last, kMostB), noise);              // eq. 11
+  const V d = at_most(magnitude_from(b + shift, step.theta), kMostD);                  // eq. 13
+  m = round_to<S>(confine(step.beta1 * m + step.rest1 * g, kLargest<S>), noise << 8);  // eq. 14
   v = step.beta2 * v + step.rest2 * d * d;
-  v = round_to<Squared<S>>(kBytes ? at_least(v, Half::kFloor) : v, more & 0xffff);
-  const V u = rate(step.scale, v), s = displacement(u, m);
+  v = round_to<Squared<S>>(kBytes ? at_least(v, kLeastSquare<S, V>) : v, noise << 16);
+}
 
+// The weight that the new state gives, stored as W. It forgets no error, so its noise is better.
+template <class W, class S, class A, class U, class Sums, class V>
+KERNEL_FN V moved(const Step<A>& step, U noise, Sums& outcome, V x, V g, V m, V v, V b) {
+  const V u = over_root(step.scale, sizeof(S) == 1 ? v : at_least(v, kLeastSquare<S, V>));
+  const V s = displacement<S>(u, m);
   outcome.add(kSlope, s * (g + b * s));
   outcome.add(kSquares, s * s);
-  outcome.add(kWeights, x * x);
 
-  const V move =
-      step.of_moment * s + u * (step.of_gradient * g + step.of_weight * x) - step.shrink * x;
-  x = saturate(x + move, kLargest<W>);
-  // A GPU's NaN is all ones, which noise would carry over into -0.
-  if constexpr (std::is_class_v<W>) x = round_to<W>(x, x == x ? noise >> 16 : U{});
+  const V pull = plus_times(step.of_moment * m + step.of_gradient * g, step.of_weight, x);
+  x = saturate(plus_times(x, step.shrink, -x) - u * pull, kLargest<W>);
+  noise = stir_again(noise);
+#ifdef __CUDACC__
+  if (x != x) noise = 0;  // a GPU's NaN is all ones, which noise would carry over into -0
+#endif
+  return round_to<W>(x, noise);
 }
 
 }  // namespace fused::adacn

@@ -1,6 +1,7 @@
 // AdaCN's passes, over any Block. A step runs
 //   [norm, reduce, total,] prepare, [dot, reduce, [total,]] update, reduce, commit.
-// The update itself is tuned per processor, in cpu/adacn_update.h and cuda/adacn_update.cuh.
+// The loops of the dot pass and the update are tuned per processor, in cpu/adacn_update.h and
+// cuda/adacn_update.cuh.
 #pragma once
 
 #include "args.h"
@@ -61,7 +62,8 @@ struct Prepare {
       step.beta2 = group.beta2, step.rest2 = 1 - group.beta2;
       step.eps = group.eps, step.theta = group.theta;
       step.shift = A(half_rho) * (args.global_scope ? 1 : std::sqrt(A(args.last_norm_sq[tensor])));
-      step.scale = group.lr * std::sqrt(1 - std::pow(group.beta2, k)) / unbias;  // eq. 15
+      const double scale = group.lr * std::sqrt(1 - std::pow(group.beta2, k)) / unbias;  // eq. 15
+      step.scale = smaller(scale, kMostScale);
       step.share = 1.0 / larger(entry.segment, 1);
       const double decay = group.decoupled ? group.weight_decay : 0;
       if (group.relative) {
@@ -91,12 +93,7 @@ struct Dot {
     Secant<Wide<W>> sums;
     if (args.moves(tile.tensor)) {
       const Work<W, G, S> work(args, tile);
-      const auto scale = args.memory<Wide<W>>(work.segment(0)).last_scale;
-      const auto add = [&](auto, auto& partial, auto x, auto g, auto m, auto v) {
-        add_secant(work.step, partial, displacement(rate(scale, v), m), work.step.gradient(g, x));
-      };
-      sums = block.reduce(block.template map<Secant<Wide<W>>>(tile.slice, add, work.decayed(),
-                                                              work.g, in(work.m), in(work.v)));
+      sums = secant_of_tile(block, work, args.memory<Wide<W>>(work.segment(0)).last_scale);
     }
     if (block.leads()) sums.write(args.partials + block.index * kTallySize);
   }

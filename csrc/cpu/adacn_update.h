@@ -1,206 +1,205 @@
-// AdaCN's update on the CPU. A row is read from memory once; its second reading hits the cache.
-// Rows go in batches, so that what is done once a row is done for a vector of rows at a time.
+// AdaCN's update on the CPU. Rows go in batches, and one loop updates a batch while it sums the
+// next, so that every operand streams from memory once, at an even pace.
 #pragma once
 
-#include <algorithm>
-
-#include "../adacn/args.h"
+#include "adacn_batch.h"
+#include "adacn_operands.h"
 #include "block.h"
 
 namespace fused::cpu {
 
-constexpr int kBatch = 1024;  // elements of neighbouring rows that are taken together
+constexpr int kBatch = 4096;  // elements of long rows that are taken together
+constexpr int kJoined = 8;    // tiles that one block takes, since the loop has to fill and drain
+
+// Takes sums as a Tally does, and hands them to a function.
+template <class F>
+struct Adder {
+  F add;
+};
+template <class F>
+Adder(F) -> Adder<F>;
 
 template <class W, class G, class S, class A = Wide<W>>
 class TileUpdate {
-  static constexpr int kLanes = kVectorBytes / sizeof(A);
-  using V = Vector<A, kLanes>;
-  using Secant = adacn::Secant<V>;
-  using Outcome = adacn::Outcome<V>;
-  using Segment = adacn::Segment<V>;
-  using Nothing = Tally<V, 0>;
-  // Up to this width, vectors run across rows.
-  static constexpr int kShortRow = kLanes - 1;
+  using V = Native<A>;
+  using B = Bundled<A>;
+  using Seeds = Like<B, uint32_t>;
+  using Outcome = BundleTally<V, adacn::Outcome<A>::kSize>;
+  static constexpr int kLanes = Lanes<V>::kCount, kCount = Lanes<B>::kCount;
+  static constexpr bool kRounds = std::is_class_v<W> || std::is_class_v<S>;
+  static constexpr bool kKeepsState = sizeof(S) == 1;  // decoding it again would cost more
+  // From a bundle's sums to its update: the last step and g, and perhaps m and V.
+  using Kept = A[kKeepsState ? 4 : 2][kCount];
 
  public:
-  explicit TileUpdate(const adacn::Work<W, G, S>& w) : work(w) {}
-
-  adacn::Outcome<A> run() {
+  [[gnu::noinline, gnu::flatten]] static adacn::Outcome<A> run(const adacn::Work<W, G, S>& work,
+                                                               int rows) {
+    TileUpdate tile(work);
     if (work.entry.chunks) {
-      split_row();
-    } else {
-      const int batch = std::clamp(kBatch / width, 1, kLanes);
-      for (int first = 0; first < work.rows; first += batch) {
-        const int rows = smaller(batch, work.rows - first);
-        width <= kShortRow ? short_rows(first, rows) : long_rows(first, rows);
-      }
+      tile.split_row();
+    } else if (const int done = tile.width < kCount ? tile.short_rows(rows) : 0; done < rows) {
+      tile.long_rows(done, rows);
     }
-    return Block::folded<adacn::Outcome<A>>(total);
+    auto outcome = Block::folded<adacn::Outcome<A>>(tile.total);
+    outcome.at[adacn::kSkipped] = tile.skipped;
+    return outcome;
   }
 
  private:
-  const adacn::Work<W, G, S> work;  // a copy, which no store can be suspected of changing
+  const adacn::Work<W, G, S> work;
   const int width = work.slice.count;
   Outcome total;
+  A skipped = 0;
+  Batch<A> batch;
+  alignas(kVectorBytes) Kept kept[kLongRow / kCount];
+  Seeds seeds[kRounds ? kLongRow / kCount : 1];  // less the seed of the place they start from
 
-  template <class Shared, class I>
-  void update(const adacn::Segment<Shared>& segment, Slice part, I i, Outcome& outcome, V last,
-              V raw, V& x, V& m, V& v, V& b) const {
-    const auto place = uint32_t(part.start) + convert<uint32_t>(i);
-    const auto index = work.channels_last ? work.order.logical(0, place) : place;
-    adacn::update_element<W, S>(work.step, segment, work.shift, scramble(work.seed(index)), outcome,
-                                last, work.step.gradient(raw, x), x, m, v, b);
+  explicit TileUpdate(const adacn::Work<W, G, S>& w) : work(w), batch(w.args, work.step) {}
+
+  // Every run of whole rows has the same ones, even if it is channels-last.
+  void lay_seeds(int count) {
+    const Order order = work.order;
+    const int64_t start = work.slice.start;
+    for (int i = 0; kRounds && i < count; i += kCount) {
+      const auto index = [&](int k) {
+        return order.logical(start, iota<kLanes>() + i + k * kLanes);
+      };
+      seeds[i / kCount] = (bundle_of(index) - uint32_t(start)) * kWeylStep;
+    }
+  }
+  Seeds seeds_of(size_t bundle, int64_t start) const {
+    return kRounds ? seeds[bundle] + work.seed(uint32_t(start)) : Seeds{};
   }
 
-  void split_row() {
+  [[gnu::noinline, gnu::flatten]] void split_row() {
     const auto memory = work.args.template memory<A>(work.segment(0));
     const auto segment = work.split_segment(memory);
     if (segment.skipped()) {
-      total.at[adacn::kSkipped][0] = work.starts_row();
+      skipped = work.starts_row();
       return;
     }
-    const auto visit = [&](auto i, auto& outcome, V raw, V& x, V& m, V& v, V& b) {
-      const V last = adacn::displacement(adacn::rate(memory.last_scale, v), m);
-      update(segment, work.slice, i, outcome, last, raw, x, m, v, b);
-    };
+    lay_seeds(width);
+    const Operands<W, G, S> operands{work};
     Outcome outcome;
-    Block::sweep(outcome, work.slice, visit, in(work.g), work.x, work.m, work.v, work.b);
+    each_bundle<A>(width, [&](int i, auto count) {
+      const int64_t at = work.slice.start + i;
+      operands.prefetch_summed(at), operands.prefetch_rest(at);
+      operands.update(at, count, segment.coefficient, segment.unit,
+                      seeds_of(i / kCount, work.slice.start), outcome,
+                      operands.derive(at, count, memory.last_scale));
+    });
     total = outcome;
   }
 
-  // What these rows have kept, a lane each.
-  adacn::Memory<V> recall(int first, int rows) const {
-    const auto read = [&](void* buffer) {
-      return load<kLanes>(static_cast<A*>(buffer) + work.segment(first), rows);
-    };
-    return {read(work.args.last_scale), read(work.args.last_slope), read(work.args.grad_rms)};
-  }
-  void keep(int first, int rows, const Segment& segments, V slopes, V old_rms) {
-    const auto write = [&](void* buffer, V values) {
-      store(static_cast<A*>(buffer) + work.segment(first), values, rows);
-    };
-    const adacn::Memory<V> memory = segments.remember(work.step, slopes, old_rms);
-    write(work.args.last_scale, memory.last_scale), write(work.args.last_slope, memory.last_slope);
-    write(work.args.grad_rms, memory.grad_rms);
-    total.add(adacn::kSkipped, segments.skipped() ? V{} + 1 : V{});  // spare lanes never are
-  }
+  // Updates `now` elements from `start` on, and sums `next` that lie `lag` further. Bundle j has
+  // of_row(values, j) for its rows' values, and add(sum, j, terms) takes its part of their sums.
+  template <class OfRow, class Add>
+  void stream(const Operands<W, G, S>& operands, int64_t start, int now, int lag, int next,
+              Kept* held, Outcome& outcome, OfRow of_row, Add add) const {
+    for (size_t j = 0; j * kCount < size_t(larger(now, next)); ++j) {
+      const int64_t at = start + j * kCount;
+      operands.prefetch_rest(at), operands.prefetch_summed(at + lag);
+      auto* const own = held[j];
 
-  // Lane r is the sum of the lanes of row(r).
-  template <class Row>
-  static V row_sums(int rows, Row row) {
-    if (rows > 2) return fold_each<V>([&](int r) { return r < rows ? row(r) : V{}; });
-    const auto sum = [&](int r) { return fold(row(r), [](auto a, auto b) { return a + b; }); };
-    return V{sum(0), rows > 1 ? sum(1) : 0};
-  }
+      up_to<A>(now - j * kCount, [&](auto count) {
+        Adder sums{[&](int k, B terms) {
+          k == adacn::kSlope ? add(kRowSlope, j, terms) : outcome.add(k, terms);
+        }};
+        const B m = kKeepsState ? read(own[2]) : read(operands.ms + at, count);
+        const B v = kKeepsState ? read(own[3]) : read(operands.vs + at, count);
+        operands.update(at, count, of_row(batch.coefficient.at, j), of_row(batch.unit.at, j),
+                        seeds_of(j, start), sums, {read(own[0]), read(own[1]), m, v});
+      });
 
-  template <class... T>
-  static void prefetch(int64_t at, const T*... data) {
-    (__builtin_prefetch(data + at), ...);
-  }
-
-  // Both phases fetch a part of the next batch, so that memory is busy throughout.
-  void long_rows(int first, int rows) {
-    using namespace adacn;
-    const Memory<V> memory = recall(first, rows);
-    alignas(kVectorBytes) A steps[kLongRow];
-    A* const last = steps - work.row_slice(first).start;  // indexed like x
-    V by_row[Secant::kSize][kLanes];
-    const int64_t ahead = int64_t(rows) * width;
-    for (int r = 0; r < rows; ++r) {
-      const Slice row = work.row_slice(first + r);
-      const A scale = memory.last_scale[r];
-      const auto visit = [&](auto i, auto& sums, V& s, V x, V raw, V m, V v) {
-        prefetch(row.start + ahead + i[0], work.x);
-        s = displacement(rate(scale, v), m);
-        add_secant(work.step, sums, s, work.step.gradient(raw, x));
-      };
-      Secant sums;
-      Block::sweep(sums, row, visit, Out<A>{last}, work.decayed(), in(work.g), in(work.m),
-                   in(work.v));
-      UNROLL for (int k = 0; k < Secant::kSize; ++k) by_row[k][r] = sums.at[k];
+      up_to<A>(next - j * kCount, [&](auto count) {
+        auto known = operands.derive(at + lag, count, of_row(batch.last_scale.at, j));
+        Adder sums{[&](int k, B terms) { add(k, j, terms); }};
+        add_secant(work.step, sums, -known.last, known.g);
+        write(own[0], known.last), write(own[1], known.g);
+        if constexpr (kKeepsState) write(own[2], known.m), write(own[3], known.v);
+      });
     }
-    Secant sums;
-    for (int k = 0; k < Secant::kSize; ++k)
-      sums.at[k] = row_sums(rows, [&](int r) { return by_row[k][r]; });
-    const Segment segments = Segment::solve(work.step, sums, memory.last_slope, memory.grad_rms);
-
-    Outcome outcome = total;
-    // Even rows, then odd ones: a load would wait for the masked store that ends the row before.
-    for (int turn = 0; turn < rows; ++turn) {
-      const int r = 2 * turn < rows ? 2 * turn : (2 * turn - rows) | 1;
-      const Slice row = work.row_slice(first + r);
-      const adacn::Segment<A> segment{segments.coefficient[r], segments.unit[r]};
-      const auto visit = [&](auto i, auto& into, V s, V raw, V& x, V& m, V& v, V& b) {
-        prefetch(row.start + ahead + i[0], work.g, work.m, work.v, work.b);
-        update(segment, row, i, into, s, raw, x, m, v, b);
-      };
-      outcome.at[kSlope] = V{};
-      if (!segment.skipped()) {
-        Block::sweep(outcome, row, visit, in(last), in(work.g), work.x, work.m, work.v, work.b);
-      }
-      by_row[0][r] = outcome.at[kSlope];
-    }
-    total = outcome;
-    keep(first, rows, segments, row_sums(rows, [&](int r) { return by_row[0][r]; }),
-         memory.grad_rms);
   }
 
-  // The rows fill `width` vectors. What differs by row is shuffled out to its elements, and back.
-  void short_rows(int first, int rows) {
-    using namespace adacn;
-    const Memory<V> memory = recall(first, rows);
-    const Slice all{work.row_slice(first).start, rows * width};
-    const auto spread_out = [&](V by_row, auto i) {
-      return width == 1 ? by_row : pick(by_row, i * (1024 / width + 1) >> 10);
-    };
-    V last[kShortRow], terms[Secant::kSize][kShortRow + 1];
-    if (rows < kLanes) memset(terms, 0, sizeof terms);
-    const auto sum_rows = [&](V* by_element) {
-      if ((width & (width - 1)) == 0) {
-        for (int n = width / 2; n; n /= 2) {
-          for (int k = 0; k < n; ++k)
-            by_element[k] = add_neighbours(by_element[2 * k], by_element[2 * k + 1]);
+  // Calls turn(first, now, next) until rows `from` to `end` are updated, `size` at a time, each
+  // with `terms` for a sum. Unless kSkips, it stops at a batch with a row to skip, and returns its
+  // start.
+  template <bool kSkips, class Turn>
+  int in_batches(int from, int end, int size, int terms, Turn turn) {
+    for (int first = from - size, now = 0; first < end; first += size) {
+      const int later = first + size, next = std::clamp(end - later, 0, size);
+      if (next) batch.recall(work.segment(later), next);
+      turn(first, now, next);
+      if (now) skipped += batch.keep(work.segment(first), now, terms);
+      const bool whole = !next || batch.solve(work.segment(later), next, terms, end - later - next);
+      if (!kSkips && !whole) return later;
+      now = next;
+    }
+    return end;
+  }
+
+  // A bundle lies in one row. Each row leaves one vector of terms for each sum.
+  [[gnu::noinline, gnu::flatten]] void long_rows(int from, int end) {
+    const int bundles = (width + kCount - 1) / kCount, fit = larger(kBatch / kCount / bundles, 1);
+    const int size = std::min({fit, kTerms / kLanes, kBatchRows, end - from});
+    const Operands<W, G, S> operands{work};
+    lay_seeds(width);
+    in_batches<true>(from, end, size, kLanes, [&](int first, int now, int next) {
+      Outcome outcome = total;
+      for (int r = 0; r < larger(now, next); ++r) {
+        const bool moves = r < now && !adacn::Segment<A>{batch.coefficient.at[r]}.skipped();
+        BundleTally<V, kRowSums> sums;
+        const auto of_row = [&](const A* values, size_t) { return values[r]; };
+        const auto add = [&](int k, size_t, B terms) { sums.add(k, terms); };
+        stream(operands, work.row_slice(first + r).start, moves ? width : 0, size * width,
+               r < next ? width : 0, kept + r * bundles, outcome, of_row, add);
+        UNROLL for (int k = 0; k < kRowSums; ++k) {
+          store(batch.terms[k].at + r * kLanes, sums.at[k], kLanes);
         }
-        return by_element[0];
       }
-      const A* values = reinterpret_cast<const A*>(by_element);
-      return row_sums(rows, [&](int r) { return load<kLanes>(values + r * width, width); });
-    };
+      total = outcome;
+    });
+  }
 
-    Nothing nothing;
-    const auto secant = [&](auto i, auto&, V x, V raw, V m, V v) {
-      Secant each;
-      const V s = last[i[0] / kLanes] = displacement(rate(spread_out(memory.last_scale, i), v), m);
-      add_secant(work.step, each, s, work.step.gradient(raw, x));
-      UNROLL for (int k = 0; k < Secant::kSize; ++k) terms[k][i[0] / kLanes] = each.at[k];
+  // Bundles run across rows. Returns how many rows it has updated.
+  [[gnu::noinline, gnu::flatten]] int short_rows(int end) {
+    const int size = std::min({kTerms / width & -kLanes, kBatchRows, end});
+    const int joined = width % kBundle ? 1 : kBundle;  // neighbouring elements in a term
+    const RowMap<A, kTerms> map(size * width, width);
+    const Operands<W, G, S> operands{work};
+    const auto of_row = [&](const A* values, size_t j) { return map.spread(values, j); };
+    const auto add = [&](int k, size_t j, B terms) {
+      if (joined == 1) return write(batch.terms[k].at + j * kCount, terms);
+      const V sums = fold_each<V, kBundle>([&](int i) { return terms.at[i]; });
+      store(batch.terms[k].at + j * kLanes, sums, kLanes);
     };
-    Block::sweep(nothing, all, secant, work.decayed(), in(work.g), in(work.m), in(work.v));
-    Secant sums;
-    for (int k = 0; k < Secant::kSize; ++k) sums.at[k] = sum_rows(terms[k]);
-    const Segment segments = Segment::solve(work.step, sums, memory.last_slope, memory.grad_rms);
-
-    const auto visit = [&](auto i, auto& into, V raw, V& x, V& m, V& v, V& b) {
-      prefetch(all.start + kBatch + i[0], work.x, work.g, work.m, work.v, work.b);
-      const Segment segment{spread_out(segments.coefficient, i), spread_out(segments.unit, i)};
-      const auto unless_skipped = [&](V updated, V old) {
-        return segment.skipped() ? old : updated;
-      };
-      Outcome each;
-      V new_x = x, new_m = m, new_v = v, new_b = b;
-      update(segment, all, i, each, last[i[0] / kLanes], raw, new_x, new_m, new_v, new_b);
-      x = unless_skipped(new_x, x), m = unless_skipped(new_m, m);
-      v = unless_skipped(new_v, v), b = unless_skipped(new_b, b);
-      terms[0][i[0] / kLanes] = each.at[kSlope];
-      for (const int k : {kSquares, kWeights}) into.add(k, unless_skipped(each.at[k], V{}));
-    };
-    Block::sweep(total, all, visit, in(work.g), work.x, work.m, work.v, work.b);
-    keep(first, rows, segments, sum_rows(terms[0]), memory.grad_rms);
+    lay_seeds(size * width);
+    return in_batches<false>(0, end, size, width / joined, [&](int first, int now, int next) {
+      Outcome outcome = total;
+      stream(operands, work.row_slice(first).start, now * width, size * width, next * width, kept,
+             outcome, of_row, add);
+      total = outcome;
+    });
   }
 };
 
 template <class W, class G, class S>
-adacn::Outcome<Wide<W>> update_tile(Block&, const adacn::Work<W, G, S>& work) {
-  return TileUpdate<W, G, S>(work).run();
+adacn::Outcome<Wide<W>> update_tile(Block& block, const adacn::Work<W, G, S>& work) {
+  const Entry& entry = work.entry;
+  if (!entry.chunks && (block.index - entry.first_tile) % kJoined) return {};
+  return TileUpdate<W, G, S>::run(work, smaller(kJoined * entry.tile_rows, entry.rows - work.row));
+}
+
+template <class W, class G, class S, class A = Wide<W>>
+adacn::Secant<A> secant_of_tile(Block&, const adacn::Work<W, G, S>& work, A last_scale) {
+  const Operands<W, G, S> operands{work};
+  BundleTally<Native<A>, adacn::Secant<A>::kSize> sums;
+  each_bundle<A>(work.slice.count, [&](int i, auto count) {
+    operands.prefetch_summed(work.slice.start + i + kAhead);
+    auto known = operands.derive(work.slice.start + i, count, last_scale);
+    add_secant(work.step, sums, -known.last, known.g);
+  });
+  return Block::folded<adacn::Secant<A>>(sums);
 }
 
 }  // namespace fused::cpu

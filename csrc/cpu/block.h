@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../tiles.h"
-#include "vectors.h"
+#include "memory.h"
 
 namespace fused::cpu {
 
@@ -47,17 +47,9 @@ struct Block {
   Result map(Slice slice, F visit, Operands... operands) const {
     using Value = typename Result::Value;
     constexpr int kCount = kVectorBytes / kWidest<Value, Element<Operands>...>;
-    typename Result::template Of<Vector<Value, kCount>> sums;
-    sweep(sums, slice, visit, operands...);
-    return folded<Result>(sums);
-  }
-
-  // The same, into a tally of vectors.
-  template <class Sums, class F, class... Operands>
-  static void sweep(Sums& sums, Slice slice, F visit, Operands... operands) {
-    using Value = Scalar<typename Sums::Value>;
-    constexpr int kCount = Lanes<typename Sums::Value>::kCount;
-    constexpr auto kLane = iota(std::make_integer_sequence<int, kCount>());
+    using Sums = typename Result::template Of<Vector<Value, kCount>>;
+    Sums sums;
+    constexpr auto kLane = iota<kCount>();
     const auto step = [&](Sums& into, int i, int count) {
       [&](auto... held) {
         visit(kLane + i, into, held.value...);
@@ -73,6 +65,7 @@ struct Block {
         sums.at[k] = convert<Value>(kLane) < Value(rest) ? more.at[k] : sums.at[k];
       }
     }
+    return folded<Result>(sums);
   }
 
   template <class Result, class Sums>

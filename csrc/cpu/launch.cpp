@@ -1,9 +1,9 @@
 // Picks the copy of kernels.cpp that this processor can run. setup.py has their flags.
-#include "../launch.h"
+#include "threads.h"
 
-#define DECLARE(isa)                    \
-  namespace isa::cpu {                  \
-  void launch(const api::Launch&, int); \
+#define DECLARE(isa)                           \
+  namespace isa::cpu {                         \
+  api::Kernel find_kernel(const api::Launch&); \
   }
 DECLARE(baseline)
 DECLARE(avx2)
@@ -23,12 +23,16 @@ std::vector<std::string_view> instruction_sets() {
   return found;
 }
 
-void launch_cpu(const Launch& launch, [[maybe_unused]] std::string_view isa, int threads) {
+void launch_cpu(const std::vector<Launch>& launches, [[maybe_unused]] std::string_view isa,
+                int threads) {
+  auto find_kernel = baseline::cpu::find_kernel;
 #ifdef __x86_64__
-  if (isa == "avx512") return avx512::cpu::launch(launch, threads);
-  if (isa == "avx2") return avx2::cpu::launch(launch, threads);
+  if (isa == "avx2") find_kernel = avx2::cpu::find_kernel;
+  if (isa == "avx512") find_kernel = avx512::cpu::find_kernel;
 #endif
-  baseline::cpu::launch(launch, threads);
+  std::vector<fused::cpu::Pass> passes;
+  for (const Launch& launch : launches) passes.push_back({launch, find_kernel(launch)});
+  fused::cpu::run_all(passes, threads);
 }
 
 }  // namespace api

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...records import GRADIENTS, AdaCNArgs, AdaCNGroup, AdaCNSettings, AdaCNTotals
 from ..interface import Job
-from .streams import MASK, bits_like, random_bits, round_to
+from .streams import MASK, indices, random_bits, round_to, stir, stir_again
 
 LIMIT = 1e18
 RMS_DECAY, LEAST_UNIT, MOST_VECTOR_UNIT, FRESH_SHARE = 0.99, 0.02, 0.1, 0.3  # of relative units
@@ -41,6 +41,7 @@ class Parameter:
         self.wide = args.last_scale.dtype
         self.weights, self.raw = (operands[i] for operands in job.table.operands)
         self.buffers = [job.view(t, i) for t in (args.exp_avg, args.exp_avg_sq, args.curvature)]
+        self.least_square = 2**-14 if job.state_dtype.itemsize == 1 else 0
         self.last_scale = job.segments(args.last_scale, i)[:, None]
         self.last_slope = job.segments(args.last_slope, i)[:, None]
         self.step, self.last_norm_sq, self.skipped = (
@@ -69,7 +70,7 @@ class Parameter:
 
     def last_step(self) -> Tensor:
         m, v = map(self.matrix, self.buffers[:2])
-        return _saturate(_rate(self.last_scale, v) * m, self.wide)
+        return _saturate(_rate(self.last_scale, v.clamp(min=self.least_square)) * m, self.wide)
 
     def secant_sums(self) -> Tensor:
         """Per segment: s.g, sum(s^4), sum(g^2) and half the mean of |g|."""
@@ -141,23 +142,23 @@ class Parameter:
         m, v, b = map(self.matrix, self.buffers)
         weights, (state, squared, _) = self.weights.dtype, (each.dtype for each in self.buffers)
         exact, single_bytes = min(weights.itemsize, state.itemsize) > 2, state.itemsize == 1
-        noise = bits_like(x[:0] if exact else x, key, entry.first_index)
-        more, (shift, theta) = noise * 0x2C1B3C6D & MASK, self.bounds(last_norm_sq)
+        noise = stir(key, indices(x[:0] if exact else x, entry.first_index))
+        shift, theta = self.bounds(last_norm_sq)
 
         b = _saturate((b + coefficient * s * s).clamp(-LIMIT, LIMIT), state)  # eq. 11
-        b = round_to(b, state, more >> 16)
+        b = round_to(b, state, noise)
         d = (b + min(shift, LIMIT)).abs().clamp(theta, 239 if single_bytes else LIMIT)  # eq. 13
         m = _saturate(group.beta1 * m + (1 - group.beta1) * g, state)  # eq. 14
-        m = round_to(m, state, noise & 0xFFFF)
-        v = (group.beta2 * v + (1 - group.beta2) * d**2).clamp(min=2**-14 * single_bytes)
-        v = round_to(v, squared, more & 0xFFFF)
+        m = round_to(m, state, noise << 8 & MASK)
+        v = (group.beta2 * v + (1 - group.beta2) * d**2).clamp(min=self.least_square)
+        v = round_to(v, squared, noise << 16 & MASK)
         rate = _rate(self.scale(), v)
         s = torch.where(skipped, 0, _saturate(rate * m, self.wide))
         slope = torch.where(skipped, 0, s * (g + b * s)).sum(1, keepdim=True)
         for k, value in enumerate((slope, s**2, x**2, skipped & (s.numel() > 0))):
             self.sums[k] = value.sum().item()
 
-        x = round_to(_saturate(self.moved(x, g, s, rate), weights), weights, noise >> 16)
+        x = round_to(_saturate(self.moved(x, g, s, rate), weights), weights, stir_again(noise))
         for old, new in zip([self.weights, *self.buffers], (x, m, v, b), strict=True):
             old.copy_(torch.where(skipped, self.matrix(old), new).view(old.shape))
         if self.entry.width and not self.shared:

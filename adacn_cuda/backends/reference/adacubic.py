@@ -23,7 +23,7 @@ from ...records import (
     Control,
 )
 from ..interface import Job
-from .streams import bits_like, random_bits
+from .streams import indices, random_bits
 
 
 def settings_of(job: Job[AdaCubicArgs]) -> AdaCubicSettings:
@@ -69,7 +69,7 @@ class Parameter:
         control = Control.of(self.job.args.control)
         key = random_bits(int(control.seed), int(control.step))
         key = random_bits(key, int(settings_of(self.job).probe))
-        return (bits_like(self.x, random_bits(key, self.entry.ordinal)) >> 31) * 2 - 1
+        return (random_bits(random_bits(key, self.entry.ordinal), indices(self.x)) >> 31) * 2 - 1
 
 
 def _all(job: Job[AdaCubicArgs]) -> Iterator[Parameter]:

@@ -1,0 +1,83 @@
+// What AdaCN does once a row, done on the CPU for a batch of rows, a lane each.
+#pragma once
+
+#include "../adacn/args.h"
+#include "rows.h"
+
+namespace fused::cpu {
+
+constexpr int kTerms = 1024;     // at most, for each of a batch's sums
+constexpr int kBatchRows = 128;  // at most
+
+// The sums of a row: those of the secant, then its slope.
+constexpr int kRowSlope = adacn::Secant<float>::kSize, kRowSums = kRowSlope + 1;
+
+template <class A>
+class Batch {
+  using B = Bundled<A>;
+  struct alignas(kVectorBytes) Terms {
+    A at[kTerms + kNativeLanes<A>];  // sum_rows() loads a whole vector from each row's start
+  };
+  struct alignas(kVectorBytes) ByRow {
+    A at[kBatchRows];
+  };
+
+ public:
+  Terms terms[kRowSums];  // row after row
+  ByRow last_scale, coefficient, unit;
+
+  Batch(const adacn::Args& args, const adacn::Step<A>& constants)
+      : step(constants),
+        scales(static_cast<A*>(args.last_scale)),
+        slopes(static_cast<A*>(args.last_slope)),
+        sizes(static_cast<A*>(args.grad_rms)) {}
+
+  // Before the sums.
+  [[gnu::noinline, gnu::flatten]] void recall(int64_t first, int rows) {
+    each_bundle<A>(rows, [&](int r, auto count) {
+      write(last_scale.at + r, read(scales + first + r, count));
+    });
+  }
+
+  // After them, with `width` terms for each row. Returns whether no row is skipped.
+  // `later` rows follow these, and it prefetches those of the batch after the next.
+  [[gnu::noinline, gnu::flatten]] bool solve(int64_t first, int rows, int width, int later) {
+    const A* by_row[kRowSlope];
+    for (int k = 0; k < kRowSlope; ++k) by_row[k] = sum_rows(sums[k].at, terms[k].at, rows, width);
+    BundleTally<Native<A>, 1> skips;
+    each_bundle<A>(rows, [&](int r, auto count) {
+      if (rows + r < later)
+        prefetch(smaller(Lanes<B>::kCount, rows), first + 2 * rows + r, scales, slopes, sizes);
+      adacn::Secant<B> secant;
+      UNROLL for (int k = 0; k < kRowSlope; ++k) secant.at[k] = read(by_row[k] + r, count);
+      auto segment = adacn::Segment<B>::solve(step, secant, read(slopes + first + r, count),
+                                              read(sizes + first + r, count));
+      write(coefficient.at + r, segment.coefficient), write(unit.at + r, segment.unit);
+      write(grad_rms.at + r, segment.grad_rms);
+      skips.add(0, choose(segment.skipped(), B{} + 1, B{}));
+    });
+    skipped = fold(skips.at[0], [](auto a, auto b) { return a + b; });
+    return skipped == 0;
+  }
+
+  // After the update. Returns how many rows were skipped.
+  [[gnu::noinline, gnu::flatten]] A keep(int64_t first, int rows, int width) {
+    const A* const by_row = sum_rows(sums[0].at, terms[kRowSlope].at, rows, width);
+    each_bundle<A>(rows, [&](int r, auto count) {
+      const int64_t at = first + r;
+      adacn::Segment<B> segment{read(coefficient.at + r), B{}, read(grad_rms.at + r)};
+      auto memory = segment.remember(step, read(by_row + r, count), read(sizes + at, count));
+      write(scales + at, memory.last_scale, count), write(slopes + at, memory.last_slope, count);
+      write(sizes + at, memory.grad_rms, count);
+    });
+    return skipped;
+  }
+
+ private:
+  const adacn::Step<A>& step;
+  A *const scales, *const slopes, *const sizes;
+  ByRow sums[kRowSlope], grad_rms;
+  A skipped = 0;
+};
+
+}  // namespace fused::cpu
