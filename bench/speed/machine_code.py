@@ -35,7 +35,7 @@ class Instruction(NamedTuple):
 
 
 class Way(NamedTuple):
-    missing: int  # minus the stores and barriers on it
+    missing: int  # minus the stores, barriers and shuffles on it
     length: int
     at: int
     before: "Way | None"
@@ -79,12 +79,12 @@ def _edges(code: list[Instruction]) -> tuple[dict[int, list[int]], set[tuple[int
 
 
 def main_path(code: list[Instruction], wide_loads: int) -> list[int]:
-    """The shortest way through with these loads, all the math, and every store and barrier."""
+    """The shortest way through with these loads, all the math, and every store, barrier and shuffle."""
     ways: dict[int, dict[tuple[int, int], Way]] = defaultdict(dict)
     ways[0][0, -1], whole = Way(0, 0, 0, None), []
     for at, following in _edges(code)[0].items():
         text = code[at].text
-        wanted = re.search(r"STG.E.128|BAR.SYNC", text) is not None
+        wanted = re.search(r"STG.E.128|BAR.SYNC|SHFL", text) is not None
         for (loads, roots), before in ways.pop(at, {}).items():
             counted = ("SHFL" if roots < 0 else "MUFU.RSQ") in text  # -1 until the first sum
             key = loads + _loads_a_pack(text), min(roots + counted, ROOTS)

@@ -25,6 +25,7 @@ struct alignas(16) Step {
          A of_moment, of_gradient, of_weight;)  // what the weights' move is made of
 
   KERNEL_FN bool plain() const { return is_exactly(grad_factor, 1) && is_exactly(decay, 0); }
+  KERNEL_FN bool decoupled() const { return !is_exactly(shrink, 0) || !is_exactly(of_weight, 0); }
   template <class V>
   KERNEL_FN V gradient(V raw, V x) const {
     return plus_times(raw * grad_factor, decay, x);

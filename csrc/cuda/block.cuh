@@ -5,7 +5,7 @@
 
 namespace fused::cuda {
 
-constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
 
 KERNEL_FN int exponent_of(int power_of_two) {
 #ifdef __CUDACC__
@@ -48,20 +48,22 @@ struct Block {
   template <class Result>
   KERNEL_FN Result reduce(Result result, int lanes = kThreads) const {
     if (lanes <= kWarp) return exchange<kWarp>(result, lanes), result;
-    exchange<kWarp>(result, kWarp);
-
-    static_assert(Result::kSize <= kLargestTally);
-    auto* const warps = mailboxes<typename Result::Value>();
-    if (threadIdx.x % kWarp == 0) {
-      UNROLL for (int k = 0; k < Result::kSize; ++k) warps[k][threadIdx.x / kWarp] = result.at[k];
+    using Value = typename Result::Value;
+    if constexpr (std::is_same_v<Result, Tally<Value, 4>>) {
+      // Four neighbours share out the sums, so that each has one to exchange.
+      const auto halve = [](Value even, Value odd, int distance) {
+        const bool upper = threadIdx.x & distance;
+        return (upper ? odd : even) + __shfl_xor_sync(kAllLanes, upper ? even : odd, distance);
+      };
+      Tally<Value, 1> own;
+      const Value low = halve(result.at[0], result.at[1], 1);
+      own.at[0] = halve(low, halve(result.at[2], result.at[3], 1), 2);
+      own = across_warps<4>(own, lanes);
+      UNROLL for (int k = 0; k < 4; ++k) result.at[k] = __shfl_sync(kAllLanes, own.at[0], k);
+      return result;
+    } else {
+      return across_warps<1>(result, lanes);
     }
-    __syncthreads();  // every warp has written
-    const unsigned team = unsigned(lanes) / kWarp;
-    const int warp = (threadIdx.x / kWarp & -team) + (threadIdx.x & (team - 1));
-    UNROLL for (int k = 0; k < Result::kSize; ++k) result.at[k] = warps[k][warp];
-    __syncthreads();  // every warp has read, so the next reduction may write
-    exchange<kThreads / kWarp>(result, team);
-    return result;
   }
 
   template <class F>
@@ -100,13 +102,31 @@ struct Block {
     return warps;
   }
 
+  // Among those threads of a team of several warps that are a multiple of kApart apart.
+  template <int kApart, class Result>
+  static KERNEL_FN Result across_warps(Result result, int lanes) {
+    static_assert(kApart * Result::kSize <= kLargestTally && kApart * kThreads <= kWarp * kWarp);
+    exchange<kWarp, kApart>(result, kWarp);
+    auto* const warps = mailboxes<typename Result::Value>() + threadIdx.x % kApart * Result::kSize;
+    if (threadIdx.x % kWarp < kApart) {
+      UNROLL for (int k = 0; k < Result::kSize; ++k) warps[k][threadIdx.x / kWarp] = result.at[k];
+    }
+    __syncthreads();  // every warp has written
+    const unsigned team = unsigned(lanes) / kWarp;
+    const int warp = (threadIdx.x / kWarp & -team) + (threadIdx.x / kApart & (team - 1));
+    UNROLL for (int k = 0; k < Result::kSize; ++k) result.at[k] = warps[k][warp];
+    __syncthreads();  // every warp has read, so the next reduction may write
+    exchange<kApart * kThreads / kWarp, kApart>(result, kApart * team);
+    return result;
+  }
+
   // Among `lanes` neighbours in a warp, or kMost if that is fewer.
-  template <int kMost, class Result>
+  template <int kMost, int kApart = 1, class Result>
   static KERNEL_FN void exchange(Result& result, int lanes) {
-    UNROLL for (int distance = 1; distance < kMost; distance *= 2) {
+    UNROLL for (int distance = kApart; distance < kMost; distance *= 2) {
       if (distance >= lanes) break;
       UNROLL for (int k = 0; k < Result::kSize; ++k) {
-        result.add(k, __shfl_xor_sync(0xffffffffu, result.at[k], distance));
+        result.add(k, __shfl_xor_sync(kAllLanes, result.at[k], distance));
       }
     }
   }

@@ -6,19 +6,26 @@
 
 namespace fused::cuda {
 
-// Which elements of a slice a thread holds: kPacks packs of kPack, dealt out to the lanes in turn.
-// Addresses play no part, so they cannot change a sum.
+constexpr int kWarp = 32;
+
+// Which elements of a slice a thread holds: kPacks packs of kPack. Each warp of a team has a run of
+// them, dealt out to its lanes in turn. Addresses play no part, so they cannot change a sum.
 template <int kElements, int kCount>
 struct Span {
   static constexpr int kPack = kElements, kPacks = kCount, kHeld = kPack * kPacks;
 
   int64_t start;
   int count, lanes, first;
+  int stride;  // between its packs
 
   KERNEL_FN Span(Slice slice, int lane, int team)
-      : start(slice.start), count(slice.count), lanes(team), first(lane * kPack) {}
+      : start(slice.start),
+        count(slice.count),
+        lanes(team),
+        first((lane & -kWarp) * kHeld + (lane & (kWarp - 1)) * kPack),
+        stride(smaller(team, kWarp) * kPack) {}
 
-  KERNEL_FN int index(int p, int j = 0) const { return first + p * kPack * lanes + j; }
+  KERNEL_FN int index(int p, int j = 0) const { return first + p * stride + j; }
   KERNEL_FN bool holds(int p, int j = 0) const { return index(p, j) < count; }
   KERNEL_FN bool done() const { return first >= count; }
   KERNEL_FN void advance(int chunks = 1) { first += chunks * kHeld * lanes; }
@@ -47,7 +54,7 @@ struct Fragment {
   KERNEL_FN void load(const T* data, const Span& span, bool packed, bool wanted = true) {
     const Stored* const base = base_of(data, span);
     UNROLL for (int p = 0; p < Span::kPacks; ++p) {
-      const Stored* const at = base + unsigned(span.index(p));
+      const Stored* const at = base + unsigned(p * span.stride);
       packs[p] = {};
       if (packed) {
         if (wanted && span.holds(p)) packs[p] = *reinterpret_cast<const Packed*>(at);
@@ -62,7 +69,7 @@ struct Fragment {
   KERNEL_FN void store(T* data, const Span& span, bool packed) {
     Stored* const base = base_of(data, span);
     UNROLL for (int p = 0; p < Span::kPacks; ++p) {
-      Stored* const at = base + unsigned(span.index(p));
+      Stored* const at = base + unsigned(p * span.stride);
       if (packed) {
         if (span.holds(p)) *reinterpret_cast<Packed*>(at) = packs[p];
       } else {
@@ -75,7 +82,7 @@ struct Fragment {
 
  private:
   static KERNEL_FN Stored* base_of(const T* data, const Span& span) {
-    void* base = const_cast<Stored*>(data) + span.start;
+    void* base = const_cast<Stored*>(data) + span.start + unsigned(span.first);
 #ifdef __CUDACC__
     // Hides the pointer from the optimizer, which would otherwise keep every pack's address in
     // registers from the load to the store.
@@ -93,6 +100,18 @@ KERNEL_FN void either_way(bool packed, Work work) {
     work(true);
   } else {
     work(false);
+  }
+}
+
+// Calls access(span, packed) in the same way. In whole warps the stride is a constant too, so that
+// all of an operand's packs need one address.
+template <class Span, class Access>
+KERNEL_FN void in_best_way(Span span, bool packed, Access access) {
+  if (Span::kPacks > 1 && packed && span.lanes >= kWarp) {
+    span.stride = kWarp * Span::kPack;
+    access(span, true);
+  } else {
+    either_way(packed, [&](bool way) { access(span, way); });
   }
 }
 

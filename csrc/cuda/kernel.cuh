@@ -7,15 +7,11 @@
 namespace fused::cuda {
 
 // Two blocks per multiprocessor leave each thread 128 registers, and let one block compute while
-// the other waits for memory. The update that decodes the most formats would spill in that many.
-template <class Pass>
+// the other waits for memory.
 constexpr int kBlocks = 2;
-template <>
-inline constexpr int kBlocks<adacn::Update<Half, float, E4M3>> = 1;
 
 template <class Pass, class Args>
-__global__ void __launch_bounds__(kThreads, kBlocks<Pass>)
-    kernel(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kThreads, kBlocks) kernel(const __grid_constant__ Args args) {
   Block block{blockIdx.x};
   Pass::run(block, args);
 }

@@ -106,11 +106,15 @@ inline void launch(unsigned blocks, unsigned size, std::function<void()> body) {
 inline void __syncthreads() { fibers::wait_for(fibers::kBarrier); }
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int distance) {
+T __shfl_sync(unsigned, T value, int lane) {
   fibers::Fiber& self = fibers::threads[threadIdx.x];
   const int turn = self.shuffles++ % 2;
   memcpy(&self.offered[turn], &value, sizeof value);
   fibers::wait_for(fibers::kShuffle);
-  memcpy(&value, &fibers::threads[threadIdx.x ^ distance].offered[turn], sizeof value);
+  memcpy(&value, &fibers::threads[threadIdx.x / 32 * 32 + lane].offered[turn], sizeof value);
   return value;
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
 }
