@@ -31,6 +31,18 @@ def _transformer_1b() -> Shapes:
     return [(32000, d), *block * 18, (d,)]
 
 
+def _mamba() -> Shapes:
+    d, inner, state, rank = 768, 1536, 16, 48
+    block = [
+        (2 * inner, d),
+        (inner, 1, 4),
+        (rank + 2 * state, inner),
+        (inner, rank),
+        (inner, state),
+    ]
+    return [(50280, d), *[*block, (d, inner), (d,), *[(inner,)] * 3] * 24, (d,)]
+
+
 SHAPES: dict[str, Callable[[], Shapes]] = {
     "300 tiny tensors": lambda: [(8, 8), (8,)] * 150,
     "ResNet-20": _of(models.resnet20),
@@ -48,4 +60,7 @@ SHAPES: dict[str, Callable[[], Shapes]] = {
     "EfficientNetV2-S": _of(torchvision.models.efficientnet_v2_s),
     "Inception-v3": _of(lambda: torchvision.models.inception_v3(init_weights=False)),
     "embedding tables": lambda: [(250_000, 16)] * 4 + [(250_000, 1)] * 4,
+    "ResNeXt-50": _of(torchvision.models.resnext50_32x4d),
+    "VGG-11": _of(torchvision.models.vgg11),
+    "Mamba-130M": _mamba,
 }
