@@ -14,7 +14,6 @@ constexpr int kRowSlope = adacn::Secant<float>::kSize, kRowSums = kRowSlope + 1;
 
 template <class A>
 class Batch {
-  using B = Bundled<A>;
   struct alignas(kVectorBytes) Terms {
     A at[kTerms + kNativeLanes<A>];  // sum_rows() loads a whole vector from each row's start
   };
@@ -34,38 +33,39 @@ class Batch {
 
   // Before the sums.
   [[gnu::noinline, gnu::flatten]] void recall(int64_t first, int rows) {
-    each_bundle<A>(rows, [&](int r, auto count) {
-      write(last_scale.at + r, read(scales + first + r, count));
-    });
+    each(rows,
+         [&](int r, auto count) { write(last_scale.at + r, read(scales + first + r, count)); });
   }
 
   // After them, with `width` terms for each row. Returns whether no row is skipped.
   // `later` rows follow these, and it prefetches those of the batch after the next.
   [[gnu::noinline, gnu::flatten]] bool solve(int64_t first, int rows, int width, int later) {
     const A* by_row[kRowSlope];
-    for (int k = 0; k < kRowSlope; ++k) by_row[k] = sum_rows(sums[k].at, terms[k].at, rows, width);
-    BundleTally<Native<A>, 1> skips;
-    each_bundle<A>(rows, [&](int r, auto count) {
+    UNROLL for (int k = 0; k < kRowSlope; ++k) by_row[k] = summed(k, rows, width);
+    skipped = 0;
+    each(rows, [&](int r, auto count) {
+      const int64_t at = first + r;
       if (rows + r < later)
-        prefetch(smaller(Lanes<B>::kCount, rows), first + 2 * rows + r, scales, slopes, sizes);
-      adacn::Secant<B> secant;
+        prefetch(smaller(Lanes<Bundled<A>>::kCount, rows), at + 2 * rows, scales, slopes, sizes);
+      using V = decltype(read(slopes, count));
+      adacn::Secant<V> secant;
       UNROLL for (int k = 0; k < kRowSlope; ++k) secant.at[k] = read(by_row[k] + r, count);
-      auto segment = adacn::Segment<B>::solve(step, secant, read(slopes + first + r, count),
-                                              read(sizes + first + r, count));
+      auto segment =
+          adacn::Segment<V>::solve(step, secant, read(slopes + at, count), read(sizes + at, count));
       write(coefficient.at + r, segment.coefficient), write(unit.at + r, segment.unit);
       write(grad_rms.at + r, segment.grad_rms);
-      skips.add(0, choose(segment.skipped(), B{} + 1, B{}));
+      skipped += sum_of(choose(segment.skipped(), V{} + 1, V{}));
     });
-    skipped = fold(skips.at[0], [](auto a, auto b) { return a + b; });
     return skipped == 0;
   }
 
   // After the update. Returns how many rows were skipped.
   [[gnu::noinline, gnu::flatten]] A keep(int64_t first, int rows, int width) {
-    const A* const by_row = sum_rows(sums[0].at, terms[kRowSlope].at, rows, width);
-    each_bundle<A>(rows, [&](int r, auto count) {
+    const A* const by_row = summed(kRowSlope, rows, width);
+    each(rows, [&](int r, auto count) {
       const int64_t at = first + r;
-      adacn::Segment<B> segment{read(coefficient.at + r), B{}, read(grad_rms.at + r)};
+      adacn::Segment<decltype(read(slopes, count))> segment{
+          read(coefficient.at + r, count), {}, read(grad_rms.at + r, count)};
       auto memory = segment.remember(step, read(by_row + r, count), read(sizes + at, count));
       write(scales + at, memory.last_scale, count), write(slopes + at, memory.last_slope, count);
       write(sizes + at, memory.grad_rms, count);
@@ -76,8 +76,20 @@ class Batch {
  private:
   const adacn::Step<A>& step;
   A *const scales, *const slopes, *const sizes;
-  ByRow sums[kRowSlope], grad_rms;
+  ByRow sums[kRowSums], grad_rms;
   A skipped = 0;
+
+  const A* summed(int k, int rows, int width) {
+    if (width == 1) return terms[k].at;
+    sum_rows(sums[k].at, terms[k].at, rows, width);
+    return sums[k].at;
+  }
+
+  // Memory idles meanwhile, so a few long rows do not pay for a whole bundle.
+  template <class F>
+  static void each(int rows, F visit) {
+    rows <= kNativeLanes<A> ? visit(0, Few{rows}) : each_bundle<A>(rows, visit);
+  }
 };
 
 }  // namespace fused::cpu

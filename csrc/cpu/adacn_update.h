@@ -138,13 +138,13 @@ class TileUpdate {
     return end;
   }
 
-  // A bundle lies in one row. Each row leaves one vector of terms for each sum.
+  // A bundle lies in one row. Each row leaves one term for each sum.
   [[gnu::noinline, gnu::flatten]] void long_rows(int from, int end) {
     const int bundles = (width + kCount - 1) / kCount, fit = larger(kBatch / kCount / bundles, 1);
-    const int size = std::min({fit, kTerms / kLanes, kBatchRows, end - from});
+    const int size = std::min({fit, kBatchRows, end - from});
     const Operands<W, G, S> operands{work};
     lay_seeds(width);
-    in_batches<true>(from, end, size, kLanes, [&](int first, int now, int next) {
+    in_batches<true>(from, end, size, 1, [&](int first, int now, int next) {
       Outcome outcome = total;
       for (int r = 0; r < larger(now, next); ++r) {
         const bool moves = r < now && !adacn::Segment<A>{batch.coefficient.at[r]}.skipped();
@@ -153,9 +153,7 @@ class TileUpdate {
         const auto add = [&](int k, size_t, B terms) { sums.add(k, terms); };
         stream(operands, work.row_slice(first + r).start, moves ? width : 0, size * width,
                r < next ? width : 0, kept + r * bundles, outcome, of_row, add);
-        UNROLL for (int k = 0; k < kRowSums; ++k) {
-          store(batch.terms[k].at + r * kLanes, sums.at[k], kLanes);
-        }
+        UNROLL for (int k = 0; k < kRowSums; ++k) batch.terms[k].at[r] = sum_of(sums.at[k]);
       }
       total = outcome;
     });

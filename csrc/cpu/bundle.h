@@ -86,6 +86,12 @@ inline auto over_root(T factor, Bundle<V> value) {
   return bundle_of([&](int k) { return over_root(vector_of<V>(factor, k), value.at[k]); });
 }
 
+template <class V>
+inline Scalar<V> sum_of(Bundle<V> value) {
+  for (int k = 1; k < kBundle; ++k) value.at[0] += value.at[k];
+  return cpu::sum_of(value.at[0]);
+}
+
 // A tally of vectors that takes bundles.
 template <class V, int kSums>
 struct BundleTally : Tally<V, kSums> {

@@ -119,6 +119,23 @@ inline void write(T* data, const Bundled<T>& values, int count) {
   }
 }
 
+// So few elements that one vector takes them. As a bundle, it is followed by zeros.
+struct Few {
+  int count;
+};
+template <class A>
+inline Native<A> read(const A* data, Few few) {
+  return load<kNativeLanes<A>>(data, few.count);
+}
+template <class A>
+inline void write(A* data, Native<A> values, Few few) {
+  store(data, values, few.count);
+}
+template <class A>
+inline void write(A* data, Native<A> values) {
+  write(data, Bundled<A>{{values}}, Lanes<Bundled<A>>::kCount);
+}
+
 // AVX-512 converts the narrow formats two vectors at a time.
 template <class T>
 inline Bundled<T> read(const T* data, Whole = {}) {

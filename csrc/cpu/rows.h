@@ -31,13 +31,12 @@ class RowMap {
   }
 };
 
-// The sums of `rows` runs of `width` terms, as a tree over rows padded to a power of two. It works
-// on whole vectors of rows, and the sums of those that do not exist are arbitrary.
+// The sums of `rows` runs of 2 or more terms, as a tree over rows padded to a power of two. It
+// works on whole vectors of rows, and the sums of those that do not exist are arbitrary.
 template <class A, int kPadded = 2>
-[[gnu::noinline, gnu::flatten]] const A* sum_rows(A* sums, const A* terms, int rows, int width) {
+[[gnu::noinline, gnu::flatten]] void sum_rows(A* sums, const A* terms, int rows, int width) {
   using V = Native<A>;
   constexpr int kLanes = kNativeLanes<A>;
-  if (width == 1) return terms;
   if constexpr (kPadded < kLanes) {
     if (width > kPadded) return sum_rows<A, 2 * kPadded>(sums, terms, rows, width);
   }
@@ -65,7 +64,6 @@ template <class A, int kPadded = 2>
       return sum;
     });
   }
-  return sums;
 }
 
 }  // namespace fused::cpu

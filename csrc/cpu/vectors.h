@@ -79,4 +79,9 @@ inline Scalar<V> fold(V value, Combine combine) {
   }
 }
 
+template <class V>
+inline Scalar<V> sum_of(V value) {
+  return fold(value, [](auto a, auto b) { return a + b; });
+}
+
 }  // namespace fused::cpu
