@@ -13,7 +13,7 @@ Value = float | Tensor  # a tensor on a GPU is read there, without a wait
 
 THREADS = 256
 TILE = 4096
-LONG_ROW = 16384
+LONG_ROW = 32768
 NARROW_ROW = 16
 ADACN_TALLY_SIZE = 4
 POINTS = 8

@@ -6,10 +6,11 @@
 
 namespace fused {
 
-constexpr int kThreads = 256;    // per CUDA block; also the items per block of a per-tensor pass
-constexpr int kTile = 4096;      // elements that one block holds in registers
-constexpr int kLongRow = 16384;  // the longest row that one block takes whole
-constexpr int kNarrowRow = 16;   // the longest row of which a thread holds only four elements
+constexpr int kThreads = 256;     // per CUDA block; also the items per block of a per-tensor pass
+constexpr int kTile = 4096;       // elements that one block holds in registers
+constexpr int kLongRow = 32768;   // the longest row that one block takes whole
+constexpr int kNarrowRow = 16;    // the longest row of which a thread holds only four elements
+constexpr int kCachedTiles = 64;  // whose sums' operands stay in a CPU core's share of L3
 
 // Division of a 31-bit number by a constant, as a multiplication.
 template <class U>

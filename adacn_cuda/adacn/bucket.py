@@ -12,6 +12,8 @@ from ..flat.table import Table
 from ..flat.tiling import Rows, ceil_div
 from ..records import AdaCNArgs, AdaCNGroup, AdaCNSettings, AdaCNStep, AdaCNTotals
 
+MANY_ROWS = 64
+
 
 def _squared(weights: torch.dtype, choice: torch.dtype | None) -> torch.dtype:
     """A square spans twice the exponents."""
@@ -32,12 +34,17 @@ BUFFERS = (
 )
 
 
+def _too_long(rows: int, width: int) -> bool:
+    """For one block. A few rows would keep few blocks busy for long, so they are split sooner."""
+    return width > records.LONG_ROW // (1 if rows >= MANY_ROWS else 2)
+
+
 def _rows(slot: Slot, schema: Schema, global_scope: bool) -> Rows:
     if schema.segments(slot.shape):
         width = slot.shape[1:].numel()
-        return Rows(slot.shape[0], width, split=width > records.LONG_ROW, whole=False)
+        return Rows(slot.shape[0], width, split=_too_long(slot.param.shape[0], width), whole=False)
     shared = global_scope or bool(slot.sharding and slot.sharding.dims)
-    return Rows(1, slot.numel, split=shared or slot.numel > records.LONG_ROW, whole=True)
+    return Rows(1, slot.numel, split=shared or _too_long(1, slot.numel), whole=True)
 
 
 class AdaCNBucket(Bucket[AdaCNArgs]):

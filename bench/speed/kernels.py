@@ -22,7 +22,7 @@ PAPER = {"probe": 4, "survey": 8, "measure": 8, "trial": 24, "settle": 8}
 RELATIVE = {"screen": 4, "absorb": 20, "move": 16}
 ADACUBIC = PAPER | RELATIVE
 ROUNDS = 7
-WIDTHS = (1, 9, 16, 64, 147, 768, 1023, 4096, 11008, 16384, 2**16, 2**20)
+WIDTHS = (1, 9, 16, 64, 147, 768, 1023, 4096, 11008, 16384, 28672, 2**16, 2**20)
 
 
 def _random(bench: Bench, size: int, width: int, aligned: bool) -> Tensor:

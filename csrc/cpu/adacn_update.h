@@ -2,6 +2,8 @@
 // next, so that every operand streams from memory once, at an even pace.
 #pragma once
 
+#include <memory>
+
 #include "adacn_batch.h"
 #include "adacn_operands.h"
 #include "block.h"
@@ -10,6 +12,15 @@ namespace fused::cpu {
 
 constexpr int kBatch = 4096;  // elements of long rows that are taken together
 constexpr int kJoined = 8;    // tiles that one block takes, since the loop has to fill and drain
+
+// Too large for a stack. Only as much as the longest row needs is ever touched.
+struct alignas(64) Scratch {
+  std::byte kept[kLongRow * 16], seeds[kLongRow * sizeof(uint32_t)];
+};
+inline Scratch& own_scratch() {
+  thread_local const std::unique_ptr<Scratch> scratch(new Scratch);
+  return *scratch;
+}
 
 // Takes sums as a Tally does, and hands them to a function.
 template <class F>
@@ -51,8 +62,10 @@ class TileUpdate {
   Outcome total;
   A skipped = 0;
   Batch<A> batch;
-  alignas(kVectorBytes) Kept kept[kLongRow / kCount];
-  Seeds seeds[kRounds ? kLongRow / kCount : 1];  // less the seed of the place they start from
+  Scratch& scratch = own_scratch();
+  Kept* const kept = reinterpret_cast<Kept*>(scratch.kept);
+  Seeds* const seeds = reinterpret_cast<Seeds*>(scratch.seeds);  // less that of their start
+  static_assert(kLongRow / kCount * sizeof(Kept) <= sizeof(Scratch::kept));
 
   explicit TileUpdate(const adacn::Work<W, G, S>& w) : work(w), batch(w.args, work.step) {}
 
@@ -80,10 +93,13 @@ class TileUpdate {
     }
     lay_seeds(width);
     const Operands<W, G, S> operands{work};
+    // Whether the sums have just left their operands in the cache. The next row's sums follow.
+    const bool cached = work.entry.rows > 1 && work.entry.chunks <= kCachedTiles;
     Outcome outcome;
     each_bundle<A>(width, [&](int i, auto count) {
       const int64_t at = work.slice.start + i;
-      operands.prefetch_summed(at), operands.prefetch_rest(at);
+      operands.prefetch_rest(at);
+      cached ? prefetch(kCount, operands.gs + at + work.entry.width) : operands.prefetch_summed(at);
       operands.update(at, count, segment.coefficient, segment.unit,
                       seeds_of(i / kCount, work.slice.start), outcome,
                       operands.derive(at, count, memory.last_scale));

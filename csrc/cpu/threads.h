@@ -13,7 +13,6 @@ struct Pass : api::Launch {
 
 constexpr int64_t kShortestRun = 8;  // fewer blocks are not worth waking a thread for
 constexpr int64_t kLongestRun = 64;
-constexpr int64_t kCachedTiles = 64;  // whose sums' operands stay in a core's share of the L3 cache
 
 // The blocks from `from` on.
 inline void run(const Pass& pass, int64_t from, int threads) {
@@ -27,29 +26,44 @@ inline void run(const Pass& pass, int64_t from, int threads) {
   }
 }
 
-// These three passes over the split rows, a few rows at a time. Each thread updates the tiles that
-// it has just summed, the latest first, and so finds them in its cache.
+// These three passes over the split rows, row by row, so that the update finds in the cache what
+// the sums have read.
 inline void run_split_rows(const Pass& dot, const Pass& reduce, const Pass& update, int threads) {
+  struct Row {
+    int64_t first, end, range;
+  };
+  std::vector<Row> own, shared;
   const auto args = api::read_args<adacn::Args>(dot);
+  for (int64_t first = 0, end; first < dot.blocks; first = end) {
+    const Tile tile = args.tile(first);
+    const Entry& entry = args.entries[tile.tensor];
+    end = first + entry.chunks;
+    const bool alone = entry.chunks <= kCachedTiles && dot.blocks >= 2 * threads * entry.chunks;
+    (alone ? own : shared).push_back({first, end, entry.first_range + tile.row});
+  }
   if (dot.blocks < 2 * kShortestRun) threads = 1;
 #pragma omp parallel num_threads(threads)
-  for (int64_t first = 0, end = 0; first < dot.blocks; first = end) {
-    std::vector<int64_t> ranges;
-    while (end < dot.blocks && end - first < kCachedTiles * threads) {
-      const Tile tile = args.tile(end);
-      ranges.push_back(args.entries[tile.tensor].first_range + tile.row);
-      end += args.entries[tile.tensor].chunks;
-    }
-    const auto share = [&](int thread) { return first + (end - first) * thread / threads; };
+  {
+    // Each thread updates the tiles that it has summed, the latest first.
+    for (const Row& row : shared) {
+      const auto share = [&](int thread) {
+        return row.first + (row.end - row.first) * thread / threads;
+      };
 #pragma omp for schedule(static, 1)
-    for (int thread = 0; thread < threads; ++thread) dot(share(thread), share(thread + 1));
+      for (int thread = 0; thread < threads; ++thread) dot(share(thread), share(thread + 1));
 #pragma omp single
-    for (const int64_t range : ranges) reduce(range, range + 1);
+      reduce(row.range, row.range + 1);
 #pragma omp for schedule(static, 1) nowait
-    for (int thread = 0; thread < threads; ++thread) {
-      for (int64_t last = share(thread + 1); last > share(thread); last -= kCachedTiles / 2) {
-        update(larger(last - kCachedTiles / 2, share(thread)), last);
+      for (int thread = 0; thread < threads; ++thread) {
+        for (int64_t last = share(thread + 1); last > share(thread); last -= kCachedTiles / 2) {
+          update(larger(last - kCachedTiles / 2, share(thread)), last);
+        }
       }
+    }
+#pragma omp for schedule(guided)
+    for (size_t i = 0; i < own.size(); ++i) {
+      const Row& row = own[i];
+      dot(row.first, row.end), reduce(row.range, row.range + 1), update(row.first, row.end);
     }
   }
 }

@@ -11,8 +11,8 @@ from tests.support.helpers import REFERENCE, assert_near, assert_same, noise, sn
 
 # Around each size of vector and bundle, and with more rows than a CPU's block takes.
 SHORT = [(301, width) for width in (*range(1, 21), 24, 31, 32, 33, 48, 60, 63, 64, 65, 130)]
-MANY = [(33001, 1), (8300, 3), (2200, 16), (1100, 27), (67, 700), (19, 5000)]
-SPLIT = [(3, 16400), (700_000,), (5, 7), (9, 70_000), (17_000,)]
+MANY = [(33001, 1), (8300, 3), (2200, 16), (1100, 27), (67, 700), (19, 5000), (65, 16400)]
+SPLIT = [(3, 16400), (700_000,), (5, 7), (9, 70_000), (17_000,), (64, 32769), (2, 270_000)]
 
 
 def run(target, shapes, dtype, poison=(), arrange=lambda p: p, **options):
