@@ -16,9 +16,9 @@ class Rule(NamedTuple):
     wording: str
 
 
-NON_NEGATIVE = Rule(lambda value: 0 <= value <= LARGEST, "finite and at least 0")
-POSITIVE = Rule(lambda value: 0 < value <= LARGEST, "finite and above 0")
-AT_LEAST_ONE = Rule(lambda value: 1 <= value <= LARGEST, "finite and at least 1")
+NON_NEGATIVE = Rule(lambda value: 0 <= value <= LARGEST, "between 0 and 1e18")
+POSITIVE = Rule(lambda value: 0 < value <= LARGEST, "above 0, and at most 1e18")
+AT_LEAST_ONE = Rule(lambda value: 1 <= value <= LARGEST, "between 1 and 1e18")
 DECAY_RATE = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
 FRACTION = Rule(lambda value: 0 < value < 1, "between 0 and 1")
 COUNT = Rule(lambda value: value >= 1 and value % 1 == 0, "a whole number, at least 1")
