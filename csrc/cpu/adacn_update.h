@@ -163,7 +163,7 @@ class TileUpdate {
     in_batches<true>(from, end, size, 1, [&](int first, int now, int next) {
       Outcome outcome = total;
       for (int r = 0; r < larger(now, next); ++r) {
-        const bool moves = r < now && !adacn::Segment<A>{batch.coefficient.at[r]}.skipped();
+        const bool moves = r < now && !std::isnan(batch.coefficient.at[r]);
         BundleTally<V, kRowSums> sums;
         const auto of_row = [&](const A* values, size_t) { return values[r]; };
         const auto add = [&](int k, size_t, B terms) { sums.add(k, terms); };

@@ -38,7 +38,9 @@ inline void run_split_rows(const Pass& dot, const Pass& reduce, const Pass& upda
     const Tile tile = args.tile(first);
     const Entry& entry = args.entries[tile.tensor];
     end = first + entry.chunks;
-    const bool alone = entry.chunks <= kCachedTiles && dot.blocks >= 2 * threads * entry.chunks;
+    // Sharing a row costs two barriers, which take as long as a few tiles.
+    const bool alone =
+        entry.chunks <= larger(kCachedTiles, 4 * threads) && 2 * entry.chunks <= dot.blocks;
     (alone ? own : shared).push_back({first, end, entry.first_range + tile.row});
   }
   if (dot.blocks < 2 * kShortestRun) threads = 1;
