@@ -130,25 +130,27 @@ def plot(results: Results, path: Path) -> None:
 
     ours = "cuda" if _on_gpu(results) else "cpu"
     series = {
-        f"{ours} row, bfloat16 state": ("AdaCN, bfloat16 state", "#7fb2e5"),
         f"{ours} row": ("AdaCN", "#1f5fa8"),
+        f"{ours} row, bfloat16 state": ("bfloat16 state", "#5b97d3"),
+        f"{ours} row, 8-bit state": ("8-bit state", "#a5c9ee"),
         COMPILED: ("torch.compile of AdaCN", "#e08a2e"),
         "torchao AdamW8bit": ("torchao's 8-bit AdamW", "#8c8c8c"),
     }
     lines = _by_name(results["steps"], ["model"], "ms")
+    series = {name: look for name, look in series.items() if any(name in line for line in lines)}
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     for i, (name, (label, colour)) in enumerate(series.items()):
         ratios = [line.get(name, 0) / line[ADAMW] for line in lines]
-        places = [x + (i - 1.5) * 0.2 for x in range(len(lines))]
-        axes.bar(places, ratios, 0.19, label=label, color=colour)
+        places = [x + (i + 0.5) * 0.8 / len(series) - 0.4 for x in range(len(lines))]
+        axes.bar(places, ratios, 0.76 / len(series), label=label, color=colour)
     axes.axhline(1, color="black", linewidth=1)
-    axes.set_yscale("log")
-    axes.set_yticks([0.25, 0.5, 1, 2, 4, 8, 16], ["0.25", "0.5", "1", "2", "4", "8", "16"])
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.set_xticks(range(len(lines)), [line["model"] for line in lines], rotation=20, ha="right")
     axes.set_ylabel("step time / fused AdamW's")
     axes.set_title(f"optimizer.step() on {results['machine']['processor']} (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
