@@ -79,7 +79,7 @@ def _edges(code: list[Instruction]) -> tuple[dict[int, list[int]], set[tuple[int
 
 
 def main_path(code: list[Instruction], wide_loads: int) -> list[int]:
-    """The shortest way through with these loads, all the math, and every store, barrier and shuffle."""
+    """The shortest way with these loads, and all the math, stores, barriers and shuffles."""
     ways: dict[int, dict[tuple[int, int], Way]] = defaultdict(dict)
     ways[0][0, -1], whole = Way(0, 0, 0, None), []
     for at, following in _edges(code)[0].items():
