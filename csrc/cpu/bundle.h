@@ -57,16 +57,26 @@ inline auto vector_of(const T& value, [[maybe_unused]] int k) {
   inline auto name(Bundle<V> value, T other) {                                          \
     return bundle_of([&](int k) { return name(value.at[k], vector_of<V>(other, k)); }); \
   }
-// clang-format off
-BUNDLE_OPERATOR(+) BUNDLE_OPERATOR(-) BUNDLE_OPERATOR(*) BUNDLE_OPERATOR(/)
-BUNDLE_OPERATOR(&) BUNDLE_OPERATOR(^) BUNDLE_OPERATOR(<<) BUNDLE_OPERATOR(>>)
-BUNDLE_OPERATOR(<) BUNDLE_OPERATOR(<=) BUNDLE_OPERATOR(>) BUNDLE_OPERATOR(!=)
-BUNDLE_FUNCTION(smaller) BUNDLE_FUNCTION(larger) BUNDLE_FUNCTION(confine)
-BUNDLE_FUNCTION(magnitude_from) BUNDLE_FUNCTION(away_from_zero)
-    // clang-format on
+BUNDLE_OPERATOR(+);
+BUNDLE_OPERATOR(-);
+BUNDLE_OPERATOR(*);
+BUNDLE_OPERATOR(/);
+BUNDLE_OPERATOR(&);
+BUNDLE_OPERATOR(^);
+BUNDLE_OPERATOR(<<);
+BUNDLE_OPERATOR(>>);
+BUNDLE_OPERATOR(<);
+BUNDLE_OPERATOR(<=);
+BUNDLE_OPERATOR(>);
+BUNDLE_OPERATOR(!=);
+BUNDLE_FUNCTION(smaller);
+BUNDLE_FUNCTION(larger);
+BUNDLE_FUNCTION(confine);
+BUNDLE_FUNCTION(magnitude_from);
+BUNDLE_FUNCTION(away_from_zero);
 
-    template <class V>
-    inline auto operator-(const Bundle<V>& value) {
+template <class V>
+inline auto operator-(const Bundle<V>& value) {
   return bundle_of([&](int k) { return -value.at[k]; });
 }
 template <class T, class V>
